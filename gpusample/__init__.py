@@ -1,0 +1,56 @@
+"""A GPU-resident index sampler for PyTorch. Without a GPU, a tuned CPU path gives the same indices."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .functional import multinomial, randperm, shuffle_slice
+    from .loaders.data import DataLoader
+    from .loaders.tensor import TensorLoader
+    from .permutation import Permutation
+    from .samplers.batch import BatchSampler
+    from .samplers.mixture import MixtureSampler
+    from .samplers.uniform import DistributedSampler, RandomSampler
+    from .samplers.weighted import WeightedRandomSampler
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BatchSampler",
+    "DataLoader",
+    "DistributedSampler",
+    "MixtureSampler",
+    "Permutation",
+    "RandomSampler",
+    "TensorLoader",
+    "WeightedRandomSampler",
+    "multinomial",
+    "randperm",
+    "shuffle_slice",
+]
+
+# Names load on first use, so that `gpusample --help` does not wait for torch.
+_HOMES = {
+    "BatchSampler": "samplers.batch",
+    "DataLoader": "loaders.data",
+    "DistributedSampler": "samplers.uniform",
+    "MixtureSampler": "samplers.mixture",
+    "Permutation": "permutation",
+    "RandomSampler": "samplers.uniform",
+    "TensorLoader": "loaders.tensor",
+    "WeightedRandomSampler": "samplers.weighted",
+    "multinomial": "functional",
+    "randperm": "functional",
+    "shuffle_slice": "functional",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'gpusample' has no attribute {name!r}")
+        value = globals()[name] = getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

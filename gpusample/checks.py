@@ -1,0 +1,85 @@
+"""Argument checks. An error names the argument, the value it got and the limit."""
+
+import math
+import numbers
+import operator
+from typing import Any
+
+import numpy as np
+import torch
+
+MAX_ITEMS = 2**62
+MAX_WEIGHTS = 2**31
+MAX_SOURCES = 2**20
+MAX_RANKS = 2**31
+MAX_SEED = 2**64 - 1
+
+_LIMIT_NAMES = {MAX_ITEMS: "2^62", 2**31: "2^31", MAX_SEED: "2^64 - 1"}
+
+
+def integer(name: str, value: Any, low: int = 0, high: int = MAX_ITEMS, error: type[Exception] = ValueError) -> int:
+    """`value` as a Python int in [low, high]. NumPy and torch integers count; bools and floats do not."""
+    if type(value) is not int:
+        try:
+            if isinstance(value, bool | np.bool_):
+                raise TypeError
+            value = operator.index(value)
+        except TypeError:
+            raise TypeError(f"{name} must be an integer, got {value!r} ({type(value).__name__})") from None
+    if not low <= value <= high:
+        bound = f"at least {low}" if value < low else f"at most {_LIMIT_NAMES.get(high, high)}"
+        raise error(f"{name} must be {bound}, got {value}")
+    return value
+
+
+def real(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, got {value!r} ({type(value).__name__})")
+    if not math.isfinite(value):
+        raise ValueError(f"{name} must be finite, got {value}")
+    return float(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, numbers.Integral | np.bool_) or value not in (0, 1):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+    return bool(value)
+
+
+def size_of(name: str, source: Any) -> int:
+    """The number of items in `source`, which is that number or anything with a `len`."""
+    if isinstance(source, str | bytes):
+        raise TypeError(f"{name} must be an integer or a dataset, got the string {source!r}")
+    if hasattr(source, "__len__") and getattr(source, "ndim", 1) != 0:
+        source = len(source)
+    return integer(name, source)
+
+
+def sizes_of(sources: Any) -> list[int]:
+    """The sizes of sources laid end to end: integers, datasets, or the parts of a `ConcatDataset`."""
+    sources = getattr(sources, "datasets", sources)
+    if not hasattr(sources, "__len__") or isinstance(sources, str | bytes | dict) or getattr(sources, "ndim", 1) != 1:
+        raise TypeError(f"sizes must be a list of sizes or datasets, or a ConcatDataset, got {type(sources).__name__}")
+    integer("len(sizes)", len(sources), 1, MAX_SOURCES)
+    items = sources.tolist() if hasattr(sources, "tolist") else sources
+    sizes = [size_of(f"sizes[{i}]", source) for i, source in enumerate(items)]
+    integer("the sum of sizes", sum(sizes), 1)
+    return sizes
+
+
+def index_dtype(dtype: torch.dtype | None, out: torch.Tensor | None, bound: int) -> torch.dtype:
+    """The dtype of a result whose indices are below `bound`."""
+    name = "dtype"
+    if out is not None:
+        if not isinstance(out, torch.Tensor):
+            raise TypeError(f"out must be a tensor, got {type(out).__name__}")
+        if dtype is not None and dtype != out.dtype:
+            raise ValueError(f"dtype is {dtype} but out has {out.dtype}: give only one")
+        name, dtype = "the dtype of out", out.dtype
+    if dtype is None or dtype is torch.int64:
+        return torch.int64
+    if dtype is not torch.int32:
+        raise TypeError(f"{name} must be torch.int64 or torch.int32, got {dtype!r}")
+    if bound > 2**31:
+        raise ValueError(f"{name} is torch.int32, which holds indices below 2^31, but there are {bound} items")
+    return dtype

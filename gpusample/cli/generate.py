@@ -1,0 +1,108 @@
+"""gpusample generate."""
+
+import argparse
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import torch
+from tqdm import tqdm
+
+from .. import checks, dispatch
+from ..samplers.base import OptionsAndRanks, Sampler
+from ..samplers.progress import Point
+from ..samplers.uniform import RandomSampler
+from ..samplers.weighted import WeightedRandomSampler
+from . import say
+from .index_file import IndexFile, refuse_target
+from .weights_file import read_weights
+
+
+def _from_environment(name: str, default: int) -> int:
+    text = os.environ.get(name, str(default))
+    if not text.isdigit():
+        raise ValueError(f"${name} must be a whole number, got {text!r}")
+    return int(text)
+
+
+def _ranks(arguments: argparse.Namespace) -> tuple[int, int, bool]:
+    """The rank, the world size, and whether a launcher started this process with others."""
+    rank, world = arguments.rank, arguments.world_size
+    if world is None:
+        world = _from_environment("WORLD_SIZE", 1)
+    checks.integer("--world-size", world, 1, checks.MAX_RANKS)
+    launched = rank is None and world > 1
+    if launched:
+        if "RANK" not in os.environ:
+            raise ValueError(f"the world size is {world}, so --rank is needed")
+        if "{rank}" not in arguments.output:
+            raise ValueError(f"{world} ranks would all write to {arguments.output}: put {{rank}} in the name")
+        rank = _from_environment("RANK", 0)
+    return checks.integer(f"--rank, with a world size of {world},", rank or 0, 0, world - 1), world, launched
+
+
+def _sampler(arguments: argparse.Namespace, rank: int, world: int) -> Sampler:
+    if (arguments.n is None) == (arguments.weights is None):
+        raise ValueError("give either a number of items or --weights")
+    common = OptionsAndRanks(seed=arguments.seed, rank=rank, num_replicas=world, pad=False, device=arguments.device)
+    layout = {"column": arguments.column, "decimal": arguments.decimal, "skip_lines": arguments.skip_lines}
+    if arguments.weights is not None:
+        weights = read_weights(arguments.weights, **layout)
+        return WeightedRandomSampler(weights, arguments.num_samples, arguments.replacement is not False, **common)
+    if any(value is not None for value in layout.values()):
+        raise ValueError("--column, --decimal and --skip-lines describe a file: they need --weights")
+    return RandomSampler(checks.integer("N", arguments.n), bool(arguments.replacement), arguments.num_samples, **common)
+
+
+def _print(fill: Callable[[np.ndarray, int], None], count: int, bar: tqdm) -> None:
+    for first in range(0, count, 2**16):
+        block = np.empty(min(2**16, count - first), np.int64)
+        fill(block, first)
+        sys.stdout.write("\n".join(map(str, block.tolist())) + "\n")
+        bar.update(len(block))
+    sys.stdout.flush()
+
+
+def _neighbours(template: str, rank: int) -> list[Path]:
+    """The files of the other ranks that a launcher started on this machine."""
+    first = rank - _from_environment("LOCAL_RANK", 0)
+    others = range(first, first + _from_environment("LOCAL_WORLD_SIZE", 1))
+    return [Path(template.replace("{rank}", str(other))).resolve() for other in others if other != rank]
+
+
+def run(arguments: argparse.Namespace) -> int:
+    rank, world, launched = _ranks(arguments)
+    printing, path = arguments.output == "-", Path(arguments.output.replace("{rank}", str(rank))).resolve()
+    if not printing:
+        refuse_target(path, may_exist=arguments.force or launched)
+    sampler = _sampler(arguments, rank, world)
+    checks.index_dtype(getattr(torch, arguments.dtype), None, sampler._order.bound)
+    sampler.set_epoch(arguments.epoch)
+    job, place, count = sampler._my_share(Point(sampler.epoch, 0)).job, sampler._place(), len(sampler)
+
+    def fill(block: np.ndarray, first: int) -> None:
+        dispatch.fill(job, torch.from_numpy(block), place, first)
+
+    def progress(done: int) -> tqdm:
+        others_draw = launched and _from_environment("LOCAL_RANK", 0) > 0
+        hidden = not sys.stderr.isatty() or others_draw or (printing and sys.stdout.isatty())
+        return tqdm(total=count, initial=done, unit=" indices", unit_scale=True, disable=hidden)
+
+    if printing:
+        with progress(0) as bar:
+            _print(fill, count, bar)
+        return 0
+    file = IndexFile(path, count, arguments.dtype, repr((sampler.state_dict(), rank, world)), fill)
+    if launched and not arguments.force and path.exists() and file.is_complete():
+        say(f"{path} is already complete")  # failing here would make the launcher stop the ranks that are not
+        return 0
+    refuse_target(path, may_exist=arguments.force)
+    for stray in file.strays():
+        if arguments.force:
+            stray.unlink()
+        else:
+            say(f"ignoring {stray}, which other arguments left; --force deletes it")
+    file.write(progress, arguments.force, _neighbours(arguments.output, rank) if launched else [])
+    return 0

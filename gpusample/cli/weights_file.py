@@ -1,0 +1,52 @@
+"""Weights from a file of any supported kind."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..text import as_utf8
+from .table import read_column
+
+
+def _from_torch(path: str, column: str | None) -> Any:
+    try:
+        saved = torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # damaged files raise nearly anything
+        raise ValueError(f"{path}: is not a file of plain tensors ({type(error).__name__})") from None
+    if not isinstance(saved, dict):
+        if column is not None:
+            raise ValueError(f"{path}: holds no dict, so --column {column} means nothing")
+        return saved
+    if column is None and len(saved) == 1:
+        return next(iter(saved.values()))
+    if column not in saved:
+        raise ValueError(f"{path}: holds {', '.join(map(str, saved))}; choose one with --column")
+    return saved[column]
+
+
+def _from_numpy(path: str, column: str | None) -> Any:
+    try:
+        array = np.load(path, mmap_mode="r")
+    except (ValueError, EOFError) as error:
+        raise ValueError(f"{path}: is not a whole .npy file of numbers: {error}") from None
+    if column is None:
+        return array
+    if column not in (array.dtype.names or ()):
+        raise ValueError(f"{path}: has no field named {column!r}")
+    return array[column]
+
+
+def read_weights(path: str, column: str | None = None, decimal: str | None = None, skip_lines: int | None = None) -> Any:
+    """The file's contents say what it is, so a pipe or a wrong suffix does no harm to text."""
+    with open(path, "rb") as file:
+        start = file.read(6)
+        if start == b"\x93NUMPY":
+            return _from_numpy(path, column)
+        if Path(path).suffix.lower() in (".pt", ".pth"):
+            return _from_torch(path, column)
+        if start.startswith((b"PK\x03\x04", b"\x1f\x8b", b"PAR1")):
+            raise ValueError(f"{path}: is an archive, a workbook or Parquet; weights come from .npy, .pt, CSV or text")
+        data = start + file.read()
+    return read_column(as_utf8(data, path, warn=False), path, column, decimal, skip_lines)

@@ -1,0 +1,1 @@
+"""Drop-in replacements for the samplers of DINOv3, VideoComposer and YourMT3. See docs/compat.md."""

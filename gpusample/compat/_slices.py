@@ -1,0 +1,46 @@
+"""Endless sequences that belong to one rank."""
+
+from typing import NamedTuple
+
+from .. import checks
+from ..backend import Device
+from ..orders.permutation import SliceOrder
+from ..samplers.base import Sampler
+from ..samplers.ranks import Ranks
+
+
+class Stride(NamedTuple):
+    """The slice start::step. It serves as a sampler's ranks too, but allows a start past the step."""
+
+    start: int
+    step: int
+
+    def resolve(self, iterating: bool = False) -> tuple[int, int]:
+        return self
+
+
+def stride(start: int | None, step: int | None) -> Stride:
+    """What is not given is this process's rank, or the world size, now."""
+    rank, world = Ranks(None, None).resolve(iterating=True) if start is None or step is None else (0, 1)
+    start, step = rank if start is None else start, world if step is None else step
+    return Stride(checks.integer("start", start), checks.integer("step", step, 1, checks.MAX_RANKS))
+
+
+class SliceSampler(Sampler):
+    """Pass after pass over `count` of the items start::step. `outer` and `inner` are those of `SliceOrder`.
+
+    The state counts this rank's samples. It leaves out `start`, so one rank's state resumes them all.
+    """
+
+    def __init__(
+        self, size: int, cut: Stride, count: int, outer: bool, inner: bool, seed: int, device: Device | None
+    ) -> None:
+        if not count:
+            raise ValueError(f"the slice {cut.start}::{cut.step} of {size} items is empty: there is nothing to yield")
+        description = f"slice size={size} num_replicas={cut.step} outer={outer} inner={inner}"
+        order = SliceOrder(description, count, count, size if outer else 0, inner, *cut)
+        super().__init__(order, seed=seed, num_replicas=1, endless=True, device=device)
+        self._sliced = cut.step > 1
+
+    def set_epoch(self, epoch: int) -> None:
+        """Does nothing: the originals have no epochs."""

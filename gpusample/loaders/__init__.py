@@ -1,0 +1,1 @@
+"""Loaders whose state counts the batches that they have delivered."""

@@ -1,0 +1,35 @@
+"""What every order provides."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from typing import ClassVar
+
+import numpy as np
+import torch
+
+from gpusample_kernels.spec import Span
+
+from ..backend import CPU, Kernels
+from ..transfer import Resident
+
+
+class Order(ABC):
+    family: ClassVar[str]  # the kernels it uses, as the known answers name them
+    threadsafe: ClassVar[bool] = True  # whether threads may fill parts of one result at once
+
+    length: int  # positions in an epoch
+    bound: int  # every index is below this
+    description: str  # a kind and name=value fields: all that fixes the sequence, the seed aside
+    random: bool = True  # whether the seed matters
+    home: torch.device = CPU  # where its tables were built
+
+    @abstractmethod
+    def fill(self, kernels: Kernels, out: torch.Tensor, seed: int, span: Span) -> None:
+        """Write the index at each place of `span` to `out`, a contiguous tensor on the kernels' device."""
+
+
+def table_of(rows: list[tuple[int, ...]]) -> tuple[Resident, str]:
+    """Rows of 64-bit words as a table for the kernels, and its hash."""
+    words = np.array(rows, dtype=np.uint64)
+    digest = hashlib.blake2b(words.astype("<u8").tobytes(), digest_size=8).hexdigest()
+    return Resident(torch.from_numpy(words.view(np.int64))), digest

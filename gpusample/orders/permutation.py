@@ -1,0 +1,51 @@
+"""Shuffles, plain sequences, and strided slices of either."""
+
+import torch
+
+from gpusample_kernels import spec
+from gpusample_kernels.spec import IDENTITY, MASK64, Network, Slice, Span
+
+from .. import seeds
+from ..backend import Kernels
+from .base import Order
+
+
+def network(size: int, seed: int) -> Network:
+    """The network behind `Permutation(size, seed)`."""
+    return spec.network(size, seeds.key(b"permutation", seed, size))
+
+
+class SliceOrder(Order):
+    """outer(start + step * inner(x)) % modulus, for x below `size`, pass after pass, cut at `length`.
+
+    `outer` permutes that many items, and is the identity if 0. Each pass reshuffles `inner` if that is set, and
+    otherwise `outer`. An epoch starts a new pass.
+    """
+
+    family = "permutation"
+
+    def __init__(
+        self,
+        description: str,
+        length: int,
+        size: int,
+        outer: int = 0,
+        inner: bool = False,
+        start: int = 0,
+        step: int = 1,
+        modulus: int = 0,
+    ) -> None:
+        self.description, self.length = description, length
+        self.bound = modulus or outer or max(0, start + step * (size - 1) + 1)
+        self.random = bool(outer or inner)
+        self._outer, self._inner = outer, inner
+        self._cut = Slice(size, -(-length // max(size, 1)), start, step, modulus)
+
+    def fill(self, kernels: Kernels, out: torch.Tensor, seed: int, span: Span) -> None:
+        size, passes, start, step, modulus = self._cut
+        outer = network(self._outer, seed) if self._outer else IDENTITY
+        if self._outer and not self._inner and not modulus and span.stays_below(min(size, self.length), len(out)):
+            kernels.block(out, outer, span.epoch * passes & MASK64, start + step * span.start, step * span.step)
+        else:
+            inner = spec.network(size, seeds.key(b"slice", seed, size, start, step)) if self._inner else IDENTITY
+            kernels.strided(out, span, self._cut, inner, outer)

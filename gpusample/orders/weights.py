@@ -1,0 +1,109 @@
+"""Weights as callers hold them, to weights as the orders need them."""
+
+import math
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+
+from gpusample_kernels.spec import INFINITY, Summary
+
+from .. import checks
+from ..backend import Kernels
+
+
+def _numbers(weights: Any) -> np.ndarray:
+    if isinstance(weights, np.ma.MaskedArray):
+        return weights.astype(np.float64).filled(np.nan)
+    if isinstance(weights, list | tuple) and weights and isinstance(weights[0], torch.Tensor):
+        weights = [torch.as_tensor(weight).tolist() for weight in weights]
+    try:
+        array = np.asarray(weights)
+    except ValueError:
+        raise ValueError("weights must have one dimension, got rows of different lengths") from None
+    if array.dtype == object and array.ndim == 1:
+        for i, value in enumerate(array):
+            try:
+                math.fabs(value)
+            except (TypeError, OverflowError):
+                raise ValueError(f"weights[{i}] is {value!r:.40}: a weight is a finite number") from None
+    elif array.dtype.kind not in "biuf" and not np.can_cast(array.dtype, np.float64):
+        raise TypeError(f"weights must be a sequence of real numbers, got {type(weights).__name__} of {array.dtype}")
+    return array
+
+
+def as_weights(weights: Any) -> torch.Tensor:
+    """The same values as a contiguous float32 or float64 tensor, which is only read, and is a view where it can be."""
+    values = weights.detach() if isinstance(weights, torch.Tensor) else _numbers(weights)
+    if values.ndim != 1:
+        raise ValueError(f"weights must have one dimension, got shape {tuple(values.shape)}")
+    checks.integer("len(weights)", len(values), 1, checks.MAX_WEIGHTS)
+    if isinstance(values, torch.Tensor):
+        if values.is_complex():
+            raise TypeError(f"weights must be real numbers, got {values.dtype}")
+        exact = values.element_size() < 4 or values.dtype is torch.float32
+        values = (values if values.is_cuda else values.cpu()).to_dense().resolve_neg()
+        return values.to(torch.float32 if exact else torch.float64).contiguous()
+    with np.errstate(over="ignore"):  # a long double that is too large is reported as infinite
+        array = np.require(values, np.float32 if np.can_cast(values.dtype, np.float32) else np.float64, "CA")
+    if not array.flags.writeable:  # torch has no read-only tensors, and warns
+        interface = array.__array_interface__ | {"data": (array.ctypes.data, False)}
+        array = np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
+    return torch.from_numpy(array)
+
+
+def _refuse_bad(weights: torch.Tensor) -> None:
+    bits = weights.view(torch.int32 if weights.dtype is torch.float32 else torch.int64)
+    bad = ~weights.isfinite() | ((bits < 0) & (bits != torch.iinfo(bits.dtype).min))
+    if bad.any():
+        first = int(bad.view(torch.uint8).argmax())
+        raise ValueError(f"weights[{first}] is {float(weights[first])}: weights must be finite and not negative")
+    if not weights.any():
+        raise ValueError("weights are all zero: at least one must be positive")
+
+
+def summarise(kernels: Kernels, weights: torch.Tensor) -> Summary:
+    """Count, bound and hash per-item weights, refusing bad ones."""
+    summary = kernels.summarise(weights)
+    if summary.largest >= INFINITY or not summary.positives:
+        _refuse_bad(weights)
+    return summary
+
+
+def source_weights(weights: Any, sources: int) -> list[float]:
+    """One checked weight for each of a few sources."""
+    values = as_weights(weights).cpu()
+    if len(values) != sources:
+        raise ValueError(f"got {len(values)} weights for {sources} sizes: give one for each")
+    _refuse_bad(values)
+    return values.tolist()
+
+
+def whole_numbers(weights: list[float] | list[int]) -> list[int]:
+    """The smallest integers in exactly the same proportions."""
+    ratios = [weight.as_integer_ratio() for weight in weights]
+    scale = max(denominator for _, denominator in ratios)  # each is a power of two
+    whole = [numerator * (scale // denominator) for numerator, denominator in ratios]
+    divisor = math.gcd(*whole) or 1
+    return [number // divisor for number in whole]
+
+
+def powers(values: Any, exponent: float) -> np.ndarray:
+    """Positive values to a power, scaled so that the largest result is 1.
+
+    A library's `pow` differs between platforms. Products, quotients and square roots do not, so this walks the
+    exponent's binary digits with those.
+    """
+    values = np.asarray(values, dtype=np.float64)
+    base = values / values.max() if exponent >= 0 else values.min() / values
+    digits, denominator = abs(exponent).as_integer_ratio()
+    result = np.ones_like(base)
+    with np.errstate(under="ignore"):
+        for _ in range(denominator.bit_length() - 1):
+            result = np.sqrt(result * base if digits & 1 else result)
+            digits >>= 1
+        while digits:
+            result = result * base if digits & 1 else result
+            base, digits = base * base, digits >> 1
+    return result

@@ -1,0 +1,92 @@
+"""A permutation as an object that can be read anywhere."""
+
+from collections.abc import Iterator
+from typing import overload
+
+import torch
+
+from . import checks, dispatch
+from .backend import CPU, Device, Kernels, Place
+from .functional import destination, permutation_job
+from .orders.permutation import network
+
+
+class Permutation:
+    """A shuffle of 0 to n - 1 that stores nothing: any part of it is computed on demand.
+
+    `p[i]` is an int and `p[a:b:c]` a tensor. `p[:]` equals `randperm(n, seed=seed)` in epoch 0.
+    """
+
+    def __init__(self, n: int, seed: int = 0, *, epoch: int = 0) -> None:
+        self.n = checks.integer("n", n)
+        self.seed = checks.integer("seed", seed, 0, checks.MAX_SEED)
+        self.epoch = checks.integer("epoch", epoch)
+
+    def __len__(self) -> int:
+        return self.n
+
+    def __repr__(self) -> str:
+        return f"Permutation({self.n}, seed={self.seed}, epoch={self.epoch})"
+
+    def __iter__(self) -> Iterator[int]:
+        for block in dispatch.blocks(permutation_job(self.n, self.seed, self.epoch), self.n, Place(CPU), CPU):
+            yield from block.tolist()
+
+    @overload
+    def __getitem__(self, position: int) -> int: ...
+
+    @overload
+    def __getitem__(self, position: slice) -> torch.Tensor: ...
+
+    def __getitem__(self, position: int | slice) -> int | torch.Tensor:
+        if isinstance(position, slice):
+            positions = range(self.n)[position]
+            return self.block(max(positions.start, 0), len(positions), positions.step if len(positions) > 1 else 1)
+        position = checks.integer("position", position, -self.n, self.n - 1, IndexError)
+        return int(self.block(position % self.n, 1, device=CPU))
+
+    def block(
+        self,
+        start: int,
+        count: int,
+        step: int = 1,
+        *,
+        device: Device | None = None,
+        dtype: torch.dtype | None = None,
+        out: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """The indices at positions start, start + step, ..., `count` of them."""
+        count, step = checks.integer("count", count), checks.integer("step", step, -checks.MAX_ITEMS)
+        if step == 0:
+            raise ValueError("step must not be 0")
+        start = checks.integer("start", start, 0, self.n - (count > 0), IndexError)
+        if count:
+            checks.integer("start + (count - 1) * step", start + (count - 1) * step, 0, self.n - 1, IndexError)
+        job = permutation_job(self.n, self.seed, self.epoch, start, step)
+        return dispatch.fill(job, *destination(count, self.n, device, dtype, out))
+
+    def take(self, positions: torch.Tensor) -> torch.Tensor:
+        """The index at each position, as int64 of the same shape and device."""
+        return self._lookup("positions", positions, inverse=False)
+
+    def inverse(self, indices: torch.Tensor) -> torch.Tensor:
+        """The position of each index, as int64 of the same shape and device."""
+        return self._lookup("indices", indices, inverse=True)
+
+    def _lookup(self, name: str, values: torch.Tensor, inverse: bool) -> torch.Tensor:
+        if not isinstance(values, torch.Tensor):
+            raise TypeError(f"{name} must be a tensor, got {type(values).__name__}")
+        if values.numel() and (values.is_floating_point() or values.is_complex() or values.dtype is torch.bool):
+            raise TypeError(f"{name} must hold integers, got {values.dtype}")
+        flat = values.to(torch.int64).contiguous().view(-1)
+        for extreme in torch.stack(flat.aminmax()).tolist() if len(flat) else ():
+            checks.integer(name, extreme, 0, self.n - 1, IndexError)
+        net, place = network(self.n, self.seed), Place(flat.device)
+        chosen = dispatch.engine(flat.device, "lookup")
+        near = flat.to(chosen.device)
+        out = dispatch.empty(len(flat), torch.int64, chosen.device)
+
+        def fill(kernels: Kernels, out: torch.Tensor, first: int) -> None:
+            kernels.lookup(out, near[first : first + len(out)], net, self.epoch, inverse)
+
+        return dispatch.fill(dispatch.Job("lookup", fill), out, place).to(flat.device).view(values.shape)

@@ -1,0 +1,66 @@
+"""An iterator with state that runs no Python frame for each item."""
+
+import collections
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol, Self
+
+import torch
+
+from .progress import Cursor
+from .share import Share
+from .state import State
+
+CHUNK = 2048  # Python ints made at a time: few enough to stay in the cache
+
+
+class Source(Protocol):
+    """What an iteration needs from a sampler or a batch sampler."""
+
+    def _begin(self) -> Cursor: ...
+
+    def _lists(self, share: Share) -> Iterator[list[Any]]: ...
+
+    def _state_of(self, cursor: Cursor | None) -> State: ...
+
+    def load_state_dict(self, state_dict: State) -> None: ...
+
+
+def pieces(blocks: Iterator[torch.Tensor], size: int, convert: Callable[[Any], list[Any]]) -> Iterator[list[Any]]:
+    """`convert` of each run of `size` indices in the blocks: a NumPy array on the host, a tensor elsewhere."""
+    for block in blocks:
+        values = block.numpy() if block.is_cpu else block
+        for first in range(0, len(values), size):
+            yield convert(values[first : first + size])
+
+
+def _runs(source: Source, slot: list[Cursor]) -> Iterator[Iterator[Any]]:
+    while not slot:  # a load empties the slot, and the iteration begins again
+        slot.append(cursor := source._begin())
+        for items in source._lists(cursor.share):
+            cursor.rest, cursor.handed = iter(items), cursor.handed + len(items)
+            yield cursor.rest
+            if not slot:
+                break
+
+
+class Iteration(itertools.chain):
+    """Binds its epoch and position at the first `next`, since trainers call `iter` early, and more than once."""
+
+    _source: Source
+    _slot: list[Cursor]  # shared with the generator, which must not refer back to the iterator
+
+    @classmethod
+    def over(cls, source: Source) -> Self:
+        slot: list[Cursor] = []
+        self: Any = cls.from_iterable(_runs(source, slot))
+        self._source, self._slot = source, slot
+        return self
+
+    def state_dict(self) -> State:
+        return self._source._state_of(self._slot[0] if self._slot else None)
+
+    def load_state_dict(self, state_dict: State) -> None:
+        self._source.load_state_dict(state_dict)
+        if self._slot:
+            collections.deque(self._slot.pop().rest, maxlen=0)

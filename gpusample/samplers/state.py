@@ -1,0 +1,47 @@
+"""The saved state: a flat dict whose keys never change, since distributed checkpoints fail on a new one."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from .. import checks
+
+FORMAT = 1
+KEYS = ("format", "order", "seed", "epoch", "position")
+
+State = dict[str, Any]
+
+
+def write(order: str, seed: int, epoch: int, position: int) -> State:
+    return dict(zip(KEYS, (FORMAT, order, seed, epoch, position), strict=True))
+
+
+def fields(order: str) -> dict[str, str]:
+    """The parts of an order's description, by name."""
+    return dict(part.partition("=")[::2] for part in f"kind={order}".split())
+
+
+def read(state: Any, order: str, length: int | None) -> tuple[int, int, int]:
+    """The seed, epoch and position of a state, which must be whole and belong to this order."""
+    if not isinstance(state, Mapping):
+        raise TypeError(f"state must be the dict that state_dict() returned, got {type(state).__name__}")
+    if "format" in state and checks.integer("state['format']", state["format"], 1) > FORMAT:
+        raise ValueError(f"state has format {state['format']}, and this gpusample reads up to {FORMAT}: upgrade it")
+    if missing := [key for key in KEYS if key not in state]:
+        raise ValueError(f"state is damaged, or not a gpusample state: it lacks {', '.join(map(repr, missing))}")
+    if extra := [key for key in state if key not in KEYS]:
+        raise ValueError(f"state is damaged: it has the unknown keys {', '.join(map(repr, extra))}")
+    if not isinstance(state["order"], str):
+        raise TypeError(f"state['order'] must be a string, got {state['order']!r}")
+    saved, mine = fields(state["order"]), fields(order)
+    if saved != mine:
+        differences = "; ".join(
+            f"{name} is {saved.get(name, 'unset')} in the state but {mine.get(name, 'unset')} here"
+            for name in mine | saved
+            if saved.get(name) != mine.get(name)
+        )
+        raise ValueError(f"state['order'] is of another sequence: {differences}")
+    return (
+        checks.integer("state['seed']", state["seed"], 0, checks.MAX_SEED),
+        checks.integer("state['epoch']", state["epoch"]),
+        checks.integer("state['position']", state["position"], 0, checks.MAX_ITEMS if length is None else length),
+    )

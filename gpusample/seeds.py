@@ -1,0 +1,27 @@
+"""From a seed or a generator to the keys that the kernels take."""
+
+import struct
+from hashlib import blake2b
+
+import torch
+
+from . import checks
+
+
+def resolve(seed: int | None, generator: torch.Generator | None) -> int:
+    """The seed given, else one drawn from `generator`, else one drawn from torch's global CPU generator."""
+    if seed is not None:
+        if generator is not None:
+            raise ValueError(f"got both seed={seed!r} and a generator: give only one")
+        return checks.integer("seed", seed, 0, checks.MAX_SEED)
+    if generator is not None and not isinstance(generator, torch.Generator):
+        raise TypeError(f"generator must be a torch.Generator, got {generator!r}; pass an integer as seed=")
+    device = "cpu" if generator is None else generator.device
+    word = torch.empty((), dtype=torch.int64, device=device).random_(-(2**63), None, generator=generator)
+    return int(word) & checks.MAX_SEED
+
+
+def key(purpose: bytes, *fields: int) -> int:
+    """A hash of separate 64-bit fields, so that no two seeds, sizes or purposes are related."""
+    packed = struct.pack(f"<{len(fields)}Q", *fields)
+    return int.from_bytes(blake2b(packed, digest_size=8, person=purpose).digest(), "little")

@@ -1,0 +1,108 @@
+"""Compiles CPU kernels, and passes tensors to them.
+
+A kernel has exactly one signature, read from its annotations, and takes tensors as addresses. One signature means
+one compilation, no dispatch, and no way for processes that fill an empty cache at once to mix up its entries.
+
+Numba checks a cached kernel against its own file only: after editing a helper in another, delete `__pycache__`.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NewType
+
+import numba
+import torch
+from numba import types, uint32, uint64
+
+from ._lanes import Lanes, extend, gather, lane, minimum, read, truncate, write
+
+# A contiguous tensor: its address, its number of elements and their size in bytes.
+Buffer = NewType("Buffer", tuple[int, int, int])
+
+# A function of other kernels. Numba makes a float of uint64 + int64, so scalar constants in them are `uint64(...)`.
+helper = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, error_model="numpy")
+
+
+def buffer(tensor: torch.Tensor) -> Buffer:
+    return Buffer((tensor.data_ptr(), tensor.numel(), tensor.element_size()))
+
+
+def _numba_type(annotation: Any) -> Any:
+    if annotation is int:
+        return uint64
+    if annotation is Buffer:
+        return types.UniTuple(uint64, 3)
+    return types.NamedUniTuple(uint64, len(annotation._fields), annotation)
+
+
+def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile at the first call. Every `int` argument, in a tuple too, is a uint64."""
+
+    @functools.cache
+    def compiled() -> Any:
+        dispatcher = numba.njit(nogil=True, no_cfunc_wrapper=True, error_model="numpy")(function)
+        signature = tuple(_numba_type(kind) for name, kind in function.__annotations__.items() if name != "return")
+        try:
+            dispatcher.enable_caching()
+            dispatcher.compile(signature)
+        except (RuntimeError, OSError, EOFError):  # nowhere to write a cache, a full disk, or a truncated entry
+            dispatcher = numba.njit(nogil=True, no_cfunc_wrapper=True, error_model="numpy")(function)
+            dispatcher.compile(signature)
+        return dispatcher.overloads[signature].entry_point, dispatcher  # the dispatcher owns the code
+
+    return lambda *arguments: compiled()[0](*arguments)
+
+
+@helper
+def put(out: Buffer, i: int, value: int) -> None:
+    """Write one element of an int32 or int64 buffer."""
+    address, _, size = out
+    if size == 8:
+        write(address + uint64(i) * size, uint64(value))
+    else:
+        write(address + uint64(i) * size, uint32(value))
+
+
+@helper
+def store(out: Buffer, first: int, values: Lanes, width: int) -> None:
+    """Write `width` lanes to an int32 or int64 buffer from element `first`, or as many as fit."""
+    address, count, size = out
+    if first + uint64(width) > count:
+        for i in range(count - first):
+            put(out, first + i, lane(values, i))
+    elif size == 8:
+        write(address + first * size, values)
+    else:
+        write(address + first * size, truncate(values))
+
+
+@helper
+def load(values: Buffer, first: int, lanes: Lanes, width: int) -> Lanes:
+    """The bits of `width` elements of 4 or 8 bytes from `first`. Lanes past the end repeat the last element."""
+    address, count, size = values
+    if first + uint64(width) > count:
+        return take(values, minimum(first + lanes, count - uint64(1)))
+    if size == 8:
+        return read(address + first * size, lanes)
+    return extend(read(address + first * size, truncate(lanes)))
+
+
+@helper
+def take(values: Buffer, indices: Lanes) -> Lanes:
+    """The bits of the given elements, of 4 or 8 bytes."""
+    address, _, size = values
+    if size == 8:
+        return gather(address + (indices << 3), uint64(0))
+    return extend(gather(address + (indices << 2), uint32(0)))
+
+
+@helper
+def field(table: Buffer, rows: Lanes, columns: int, column: int) -> Lanes:
+    """table[rows, column] of an int64 table."""
+    return gather(table[0] + ((rows * columns + column) << 3), uint64(0))
+
+
+@helper
+def get(values: Buffer, i: int) -> int:
+    """One element of an int64 buffer, as uint64."""
+    return read(values[0] + uint64(i) * uint64(8), uint64(0))

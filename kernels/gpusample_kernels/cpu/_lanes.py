@@ -1,0 +1,269 @@
+"""A Numba type for SIMD vectors, so that a CPU kernel reads like its Triton twin.
+
+Numba widens 32-bit integers to 64 bits, and LLVM then vectorises at half width or not at all. `Lanes` is an LLVM
+vector of a fixed element type, which LLVM splits into whatever registers the machine has. Arithmetic wraps, and a
+scalar beside a vector is converted to its type and repeated. The functions here also take plain scalars.
+"""
+
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+Lanes = Any  # in annotations: a vector, or a scalar that stands for one
+
+_I32, _I64 = ir.IntType(32), ir.IntType(64)
+
+
+class LanesType(types.Type):
+    def __init__(self, dtype: Any, count: int) -> None:
+        self.dtype, self.count = dtype, count
+        super().__init__(f"Lanes({dtype}, {count})")
+
+
+@register_model(LanesType)
+class _LanesModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, lanes: LanesType) -> None:
+        super().__init__(manager, lanes, ir.VectorType(manager.lookup(lanes.dtype).get_value_type(), lanes.count))
+
+
+def _element(kind: Any) -> Any:
+    return kind.dtype if isinstance(kind, LanesType) else types.unliteral(kind)
+
+
+def _shaped(dtype: Any, *kinds: Any) -> Any:
+    """`dtype` in the shape of the first vector among `kinds`, or alone if there is none."""
+    return next((LanesType(dtype, kind.count) for kind in kinds if isinstance(kind, LanesType)), dtype)
+
+
+def _common(*kinds: Any) -> Any:
+    return next((kind for kind in kinds if isinstance(kind, LanesType)), _element(kinds[0]))
+
+
+def _coerce(context: Any, builder: Any, value: Any, source: Any, target: Any) -> Any:
+    if isinstance(source, LanesType):
+        assert source == target, f"{source} beside {target}: narrow or widen one"
+        return value
+    value = context.cast(builder, value, source, _element(target))
+    if not isinstance(target, LanesType):
+        return value
+    first = builder.insert_element(ir.VectorType(value.type, target.count)(ir.Undefined), value, _I32(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(_I32, target.count)(None))
+
+
+def _operands(context: Any, builder: Any, kinds: Any, values: Any) -> list[Any]:
+    return [_coerce(context, builder, value, kind, _common(*kinds)) for kind, value in zip(kinds, values, strict=True)]
+
+
+def _operator(function: Callable[..., Any], on_integers: str, on_floats: str = "", relation: str = "") -> None:
+    @type_callable(function)
+    def type_it(_: Any) -> Any:
+        def result(a: Any, b: Any) -> Any:
+            if isinstance(a, LanesType) or isinstance(b, LanesType):
+                return _shaped(types.boolean, a, b) if relation else _common(a, b)
+            return None
+
+        return result
+
+    @lower_builtin(function, LanesType, types.Any)
+    @lower_builtin(function, types.Number, LanesType)
+    def lower_it(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        emit = getattr(builder, on_floats if _common(*signature.args).dtype == types.float64 else on_integers)
+        return emit(*([relation] if relation else []), *_operands(context, builder, signature.args, values))
+
+
+for _function, *_instructions in (
+    (operator.add, "add", "fadd"),
+    (operator.sub, "sub", "fsub"),
+    (operator.mul, "mul", "fmul"),
+    (operator.truediv, "", "fdiv"),
+    (operator.floordiv, "udiv"),
+    (operator.mod, "urem"),
+    (operator.and_, "and_"),
+    (operator.or_, "or_"),
+    (operator.xor, "xor"),
+    (operator.lshift, "shl"),
+    (operator.rshift, "lshr"),
+    (operator.lt, "icmp_unsigned", "", "<"),
+    (operator.le, "icmp_unsigned", "", "<="),
+    (operator.gt, "icmp_unsigned", "", ">"),
+    (operator.ge, "icmp_unsigned", "", ">="),
+    (operator.eq, "icmp_unsigned", "", "=="),
+):
+    _operator(_function, *_instructions)
+
+
+def _pick(builder: Any, a: Any, b: Any, elements: Iterable[int]) -> Any:
+    """The given elements of `a` followed by `b`."""
+    elements = list(elements)
+    return builder.shuffle_vector(a, b, ir.VectorType(_I32, len(elements))(elements))
+
+
+def _join(builder: Any, even: Any, odd: Any, half: int) -> Any:
+    """Alternate the low (0) or high (1) halves of two uint64 vectors."""
+    count = 2 * even.type.count
+    even, odd = (builder.bitcast(x, ir.VectorType(_I32, count)) for x in (even, odd))
+    return _pick(builder, even, odd, (i // 2 * 2 + half + i % 2 * count for i in range(count)))
+
+
+def _split(builder: Any, x: Any) -> tuple[Any, Any]:
+    """The even and the odd elements of a uint32 vector, as uint64."""
+    count = x.type.count // 2
+    wide = ir.VectorType(_I64, count)
+    pairs = builder.bitcast(x, wide)
+    return builder.and_(pairs, wide([2**32 - 1] * count)), builder.lshr(pairs, wide([32] * count))
+
+
+def _narrow(builder: Any, x: Any, _: Any) -> Any:
+    """uint32 vectors keep their lanes in the order 0, n/2, 1, n/2 + 1, ..., so that no element has to cross a register.
+
+    `widen` undoes that. A condition made from lanes of one width therefore cannot select lanes of the other.
+    """
+    count = x.type.count
+    return _join(builder, _pick(builder, x, x, range(count // 2)), _pick(builder, x, x, range(count // 2, count)), 0)
+
+
+def _widen(builder: Any, x: Any, _: Any) -> Any:
+    return _pick(builder, *_split(builder, x), range(x.type.count))
+
+
+def _conversion(dtype: Any, instruction: str, on_vectors: Callable[..., Any] | None = None) -> Any:
+    @intrinsic
+    def convert(_: Any, x: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            special = on_vectors if isinstance(x, LanesType) else None
+            target = context.get_value_type(signature.return_type)
+            return (special or getattr(ir.IRBuilder, instruction))(builder, values[0], target)
+
+        return _shaped(dtype, x)(x), emit
+
+    return convert
+
+
+narrow = _conversion(types.uint32, "trunc", _narrow)
+widen = _conversion(types.uint64, "zext", _widen)
+truncate = _conversion(types.uint32, "trunc")  # these two keep the order of memory: for `write` and `read` alone
+extend = _conversion(types.uint64, "zext")
+as_float = _conversion(types.float64, "bitcast")
+as_bits = _conversion(types.uint64, "bitcast")
+
+
+@intrinsic(prefer_literal=True)
+def arange(_: Any, count: Any) -> Any:
+    """0, 1, ... as uint64. `count` is a constant."""
+    size = count.literal_value
+    return LanesType(types.uint64, size)(count), lambda *_: ir.VectorType(_I64, size)(list(range(size)))
+
+
+@intrinsic
+def where(_: Any, condition: Any, a: Any, b: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        pairs = zip(values[1:], signature.args[1:], strict=True)
+        return builder.select(values[0], *(_coerce(context, builder, *pair, signature.return_type) for pair in pairs))
+
+    return _shaped(_element(_common(a, b)), a, b, condition)(condition, a, b), emit
+
+
+@intrinsic
+def minimum(_: Any, a: Any, b: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        x, y = _operands(context, builder, signature.args, values)
+        return builder.select(builder.icmp_unsigned("<", x, y), x, y)
+
+    return _common(a, b)(a, b), emit
+
+
+@intrinsic
+def mulhi(_: Any, a: Any, b: Any) -> Any:
+    """The high half of the unsigned product."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        x, y = _operands(context, builder, signature.args, values)
+        bits = _element(signature.return_type).bitwidth
+        wide, shift = ir.IntType(2 * bits), bits
+        if isinstance(x.type, ir.VectorType):
+            if bits == 32:
+                return _join(builder, *map(builder.mul, _split(builder, x), _split(builder, y)), 1)
+            wide, shift = ir.VectorType(wide, x.type.count), [bits] * x.type.count
+        product = builder.mul(builder.zext(x, wide), builder.zext(y, wide))
+        return builder.trunc(builder.lshr(product, wide(shift)), x.type)
+
+    return _common(a, b)(a, b), emit
+
+
+@intrinsic
+def any_of(_: Any, condition: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        word = ir.IntType(getattr(condition, "count", 1))
+        return builder.icmp_unsigned("!=", builder.bitcast(values[0], word), word(0))
+
+    return types.boolean(condition), emit
+
+
+@intrinsic
+def lane(_: Any, x: Any, i: Any) -> Any:
+    """Element i."""
+    return x.dtype(x, i), lambda context, builder, signature, values: builder.extract_element(*values)
+
+
+def _pointer(builder: Any, address: Any, to: Any) -> Any:
+    return builder.inttoptr(address, to.as_pointer())
+
+
+@intrinsic
+def read(_: Any, address: Any, like: Any) -> Any:
+    """The value at `address`, of the type of `like`."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.load(_pointer(builder, values[0], values[1].type), align=1)
+
+    return like(address, like), emit
+
+
+@intrinsic
+def write(_: Any, address: Any, value: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        builder.store(values[1], _pointer(builder, values[0], values[1].type), align=1)
+
+    return types.none(address, value), emit
+
+
+@intrinsic
+def gather(_: Any, addresses: Any, like: Any) -> Any:
+    """The value at each address, of the type of the scalar `like`."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        result = context.get_value_type(signature.return_type)(ir.Undefined)
+        for i in map(_I32, range(addresses.count)):
+            pointer = _pointer(builder, builder.extract_element(values[0], i), values[1].type)
+            result = builder.insert_element(result, builder.load(pointer, align=1), i)
+        return result
+
+    return _shaped(like, addresses)(addresses, like), emit
+
+
+@intrinsic
+def prefetch(_: Any, addresses: Any) -> Any:
+    """Start to fetch each address into the cache."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _I32, _I32, _I32])
+        fetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        for i in map(_I32, range(addresses.count)):
+            pointer = builder.inttoptr(builder.extract_element(values[0], i), cgutils.voidptr_t)
+            builder.call(fetch, [pointer, _I32(0), _I32(3), _I32(1)])  # to read, keep in every level, as data
+
+    return types.none(addresses), emit
+
+
+@intrinsic
+def copy_bytes(_: Any, target: Any, source: Any, size: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        pointers = (builder.inttoptr(address, cgutils.voidptr_t) for address in values[:2])
+        cgutils.raw_memcpy(builder, *pointers, values[2], 1)
+
+    return types.none(target, source, size), emit

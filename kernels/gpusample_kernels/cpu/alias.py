@@ -1,0 +1,121 @@
+"""The integer alias table: building it and drawing from it."""
+
+import numpy as np
+import torch
+from numba import int64, uint32, uint64
+
+from ..spec import BUCKET, MASK32, Span, Summary, alignment, scaling
+from ._jit import Buffer, buffer, field, get, helper, kernel, store
+from ._lanes import Lanes, arange, mulhi, narrow, prefetch, read, where, widen, write
+from .bits import locate, philox
+from .weights import WIDTH, load_weights, split_float, total
+
+DRAW_WIDTH = 32  # also the number of table reads in flight
+
+
+@helper
+def _fixed(bits: Lanes, left: int, top: int) -> Lanes:
+    """Weights in 64-bit fixed point, the largest in [2^63, 2^64)."""
+    mantissa, exponent = split_float(bits)
+    return where(top - exponent < 64, (mantissa << left) >> ((top - exponent) & 63), 0)
+
+
+@kernel
+def _total_kernel(weights: Buffer, left: int, top: int) -> tuple[int, int]:
+    low = high = arange(WIDTH) & 0
+    for first in range(uint64(0), weights[1], uint64(WIDTH)):
+        fixed = _fixed(load_weights(weights, first), left, top)
+        low, high = low + (fixed & MASK32), high + (fixed >> 32)
+    return total(low), total(high)
+
+
+@kernel
+def _quantise_kernel(surplus: Buffer, weights: Buffer, left: int, top: int, scale: int, shift: int) -> tuple[int, int]:
+    given = drawable = arange(WIDTH) & 0
+    for first in range(uint64(0), weights[1], uint64(WIDTH)):
+        units = mulhi(_fixed(load_weights(weights, first), left, top), scale) >> shift
+        given, drawable = given + units, drawable + where(units == 0, uint64(0), 1)
+        store(surplus, first, units - BUCKET, WIDTH)
+    return total(given), total(drawable)
+
+
+@helper
+def _set(table: Buffer, i: int, value: int) -> None:
+    write(table[0] + uint64(i) * uint64(8), int64(value))
+
+
+@kernel
+def _pair_kernel(table: Buffer, queue: Buffer, top_ups: int) -> None:
+    """Turn each item's surplus into its bucket. Neither loop branches on the data, which would be unpredictable."""
+    front, back = int64(queue[0]), int64(queue[0]) + 4 * (int64(queue[1]) - 1)
+    lights, heavies, left = front, back, int64(top_ups)  # the queues grow toward each other
+    for i in range(int64(table[1])):
+        surplus = int64(get(table, i))
+        extra = int64((left > 0) & (surplus > -BUCKET))
+        surplus, left = surplus + extra, left - extra
+        _set(table, i, where(surplus == 0, i << 32, surplus))
+        write(lights, uint32(i))
+        write(heavies, uint32(i))
+        lights, heavies = lights + 4 * int64(surplus < 0), heavies - 4 * int64(surplus > 0)
+    if heavies == back:
+        return
+    # The donor fills light buckets while it has units to spare. Then it is light itself, and the next heavy fills it.
+    donor = int64(read(back, uint32(0)))
+    spare, back = int64(get(table, donor)), back - 4
+    for _ in range((lights - front + back - heavies) // 4):
+        gives = spare > 0
+        item = int64(read(where(gives, front, back), uint32(0)))
+        front, back = front + 4 * int64(gives), back - 4 * int64(not gives)
+        surplus = int64(get(table, item))
+        alias = where(spare >= 0, donor, item)
+        _set(table, where(gives, item, donor), (alias << 32) | (where(gives, surplus, spare) & MASK32))
+        donor, spare = where(gives, donor, item), spare + surplus
+    _set(table, donor, donor << 32)
+
+
+def alias_table(weights: torch.Tensor, summary: Summary) -> torch.Tensor:
+    """For each bucket, alias * 2^32 + the units that its own item keeps."""
+    count, aligned = len(weights), alignment(summary)
+    surplus = np.empty(count, np.int64)  # NumPy asks for huge pages, which make random reads much cheaper
+    table = torch.from_numpy(surplus)
+    low, high = _total_kernel(buffer(weights), *aligned)
+    given, drawable = _quantise_kernel(buffer(table), buffer(weights), *aligned, *scaling(count, low + (high << 32)))
+    missing = count * BUCKET - given
+    if missing > drawable:
+        surplus[surplus.argmax()] += missing - drawable
+    queue = torch.from_numpy(np.empty(count + 2, np.int32))
+    _pair_kernel(buffer(table), buffer(queue), missing)
+    return table
+
+
+@helper
+def choose(table: Buffer, bucket: Lanes, coin: Lanes) -> Lanes:
+    entry = field(table, bucket, 1, 0)
+    return where(coin & MASK32 < entry & MASK32, bucket, entry >> 32)
+
+
+@helper
+def bucket_of(bits: Lanes, count: int) -> Lanes:
+    """mulhi(bits, count) for a count below 2^32, in the multiplications that vector units have."""
+    high, carried = narrow(bits >> 32), mulhi(narrow(bits), count)
+    return widen(mulhi(high, count) + where(high * count + carried < carried, uint32(1), 0))
+
+
+@kernel
+def _draw_kernel(out: Buffer, table: Buffer, key: int, span: Span) -> None:
+    count, width = out[1], uint64(DRAW_WIDTH)
+    bucket = coin = arange(DRAW_WIDTH)
+    for first in range(uint64(0), count + width, width):  # a turn's buckets load while the next turn's are computed
+        last_bucket, last_coin = bucket, coin
+        if first < count:
+            epoch, position = locate(span, first, arange(DRAW_WIDTH))
+            bits, coin = philox(key, position, epoch)
+            bucket = bucket_of(bits, table[1])
+            prefetch(table[0] + (bucket << 3))
+        if first:
+            store(out, first - width, choose(table, last_bucket, last_coin), DRAW_WIDTH)
+
+
+def alias_draws(out: torch.Tensor, table: torch.Tensor, key: int, span: Span) -> None:
+    """One independent draw for each place of the span."""
+    _draw_kernel(buffer(out), buffer(table), key, span)

@@ -1,0 +1,45 @@
+"""Random bits, and where a span's places fall."""
+
+from numba import uint64
+
+from ..spec import GOLDEN, MIX_A, MIX_B, PHILOX_A, PHILOX_B, PHILOX_STEP_A, PHILOX_STEP_B, Span
+from ._jit import helper
+from ._lanes import Lanes, any_of, mulhi, narrow, widen
+
+
+@helper
+def word(key: Lanes, i: Lanes) -> Lanes:
+    """Output i of SplitMix64 seeded with `key`."""
+    z = key + (i + uint64(1)) * uint64(GOLDEN)
+    z = (z ^ (z >> uint64(30))) * uint64(MIX_A)
+    z = (z ^ (z >> uint64(27))) * uint64(MIX_B)
+    return z ^ (z >> uint64(31))
+
+
+@helper
+def philox(key: int, position: Lanes, epoch: Lanes) -> tuple[Lanes, Lanes]:
+    """Philox4x32-10, as two 64-bit words."""
+    c0, c1, c2, c3 = narrow(position), narrow(position >> 32), narrow(epoch), narrow(epoch >> 32)
+    k0, k1 = key, key >> uint64(32)
+    for _ in range(10):
+        c0, c1, c2, c3 = mulhi(c2, PHILOX_B) ^ c1 ^ k0, c2 * PHILOX_B, mulhi(c0, PHILOX_A) ^ c3 ^ k1, c0 * PHILOX_A
+        k0, k1 = k0 + uint64(PHILOX_STEP_A), k1 + uint64(PHILOX_STEP_B)
+    return widen(c0) | (widen(c1) << 32), widen(c2) | (widen(c3) << 32)
+
+
+@helper
+def divide(x: Lanes, size: Lanes) -> tuple[Lanes, Lanes]:
+    """divmod, skipping the slow division where it changes nothing."""
+    quotient = x & 0
+    if any_of(x >= size):
+        quotient = x // size
+        x = x - quotient * size
+    return quotient, x
+
+
+@helper
+def locate(span: Span, first: int, lanes: Lanes) -> tuple[Lanes, Lanes]:
+    """The epoch and position of places first + lanes."""
+    place = span.start + first * span.step
+    epochs, position = divide(place % span.length + lanes * span.step, span.length)
+    return span.epoch + place // span.length + epochs, position

@@ -1,0 +1,163 @@
+"""Permutations: blocks, arbitrary positions, the inverse, and strided slices of indices or of a tensor's rows."""
+
+from typing import Any
+
+import torch
+from numba import uint32, uint64
+
+from ..spec import MASK64, ROUND_A, ROUND_B, Network, Slice, Span
+from ._jit import Buffer, buffer, get, helper, kernel, load, store
+from ._lanes import Lanes, any_of, arange, copy_bytes, minimum, mulhi, narrow, where, widen
+from .bits import divide, locate, word
+
+# A round is one long chain of dependent steps, so it takes many lanes to keep the processor busy: on a Zen 3 a pair
+# of rounds cost 0.63 ns an index with 16 lanes, 0.41 with 32 and 0.29 with 64. Narrower kernels compile faster.
+BLOCK_WIDTH = 64
+WIDTH = 32
+TILE = 2**14  # the indices that `shuffle_rows` holds at once, so that they stay in the cache
+
+Shape = tuple[Lanes, int, Lanes, Lanes, Lanes]  # a Network, or its fields with a value for each lane
+
+
+@helper
+def _hash(x: Lanes, key: Lanes) -> Lanes:
+    h = x * ROUND_A + key
+    return (h ^ (h >> 15)) * ROUND_B
+
+
+@helper
+def _split(x: Lanes, low_bits: Lanes) -> tuple[Lanes, Lanes]:
+    return narrow(x) & narrow((uint64(1) << low_bits) - uint64(1)), narrow(x >> low_bits)
+
+
+@helper
+def _forwards(low: Lanes, high: Lanes, net: Shape, tweak: Lanes) -> tuple[Lanes, Lanes]:
+    _, key, low_bits, rows, pairs = net
+    mask, shift = narrow((uint64(1) << low_bits) - uint64(1)), narrow(uint64(32) - low_bits)
+    rows, pairs, even, odd = narrow(rows), narrow(pairs), narrow(tweak), narrow(tweak >> uint64(32))
+    pair = uint32(0)
+    while any_of(pair < pairs):
+        keys = word(~key, uint64(pair))
+        moved = high + mulhi(_hash(low, even ^ uint32(keys)), rows)
+        high = where(pair < pairs, minimum(moved, moved - rows), high)
+        low = where(pair < pairs, (low + (_hash(high, odd ^ uint32(keys >> uint64(32))) >> shift)) & mask, low)
+        pair = uint32(pair + 1)
+    return low, high
+
+
+@helper
+def _backwards(low: Lanes, high: Lanes, net: Network, tweak: int) -> tuple[Lanes, Lanes]:
+    mask, shift = (uint64(1) << net.low_bits) - uint64(1), uint64(32) - net.low_bits
+    for done in range(net.pairs):
+        keys = word(~net.key, net.pairs - done - uint64(1)) ^ tweak
+        low = (low - (_hash(high, keys >> uint64(32)) >> shift)) & mask
+        moved = high - mulhi(_hash(low, keys), net.rows)
+        high = minimum(moved, moved + net.rows)
+    return low, high
+
+
+def _walker(rounds: Any) -> Any:
+    @helper
+    def walk(low: Lanes, high: Lanes, net: Shape, tweak: Lanes) -> Lanes:
+        """Go through the network until the result is below its size, as the input must be."""
+        size, _, low_bits, _, _ = net
+        last_low, last_high = _split(size - uint64(1), low_bits)
+        low, high = rounds(low, high, net, tweak)
+        while any_of(high >= last_high):  # rare and cheap to test: earlier rows lie inside
+            outside = high + ((last_low - low) >> 31) > last_high
+            if not any_of(outside):
+                break
+            new_low, new_high = rounds(low, high, net, tweak)
+            low, high = where(outside, new_low, low), where(outside, new_high, high)
+        return (widen(high) << low_bits) | widen(low)
+
+    return walk
+
+
+_walk, _walk_back = _walker(_forwards), _walker(_backwards)
+
+
+@helper
+def permute(x: Lanes, net: Shape, tweak: Lanes) -> Lanes:
+    low, high = _split(x, net[2])
+    return _walk(low, high, net, tweak)
+
+
+@kernel
+def _block_kernel(out: Buffer, net: Network, pass_: int, start: int, step: int) -> None:
+    count, tweak, mask = out[1], word(net.key, pass_), (uint64(1) << net.low_bits) - uint64(1)
+    low_steps, high_steps = _split(arange(BLOCK_WIDTH) * step, net.low_bits)
+    for first in range(uint64(0), count, uint64(BLOCK_WIDTH)):
+        if first + uint64(BLOCK_WIDTH) > count:  # a lane outside the permutation could cycle for ever
+            steps = minimum(arange(BLOCK_WIDTH), count - first - uint64(1)) * step
+            low_steps, high_steps = _split(steps, net.low_bits)
+        position = start + first * step
+        low = low_steps + (position & mask)
+        high = high_steps + (position >> net.low_bits) + (low >> net.low_bits)
+        store(out, first, _walk(low & mask, high, net, tweak), BLOCK_WIDTH)
+
+
+def block(out: torch.Tensor, net: Network, pass_: int, start: int, step: int) -> None:
+    """out[i] = the index at position start + i * step of one pass. `step` may be negative."""
+    _block_kernel(buffer(out), net, pass_, start, step & MASK64)
+
+
+@kernel
+def _lookup_kernel(out: Buffer, values: Buffer, net: Network, pass_: int, inverse: int) -> None:
+    tweak = word(net.key, pass_)
+    for first in range(uint64(0), out[1], uint64(WIDTH)):
+        low, high = _split(load(values, first, arange(WIDTH), WIDTH), net.low_bits)
+        store(out, first, _walk_back(low, high, net, tweak) if inverse else _walk(low, high, net, tweak), WIDTH)
+
+
+def lookup(out: torch.Tensor, values: torch.Tensor, net: Network, pass_: int, inverse: bool) -> None:
+    """The index at each position in `values` or, with `inverse`, the position of each index. All are in range."""
+    _lookup_kernel(buffer(out), buffer(values), net, pass_, inverse)
+
+
+@kernel
+def _strided_kernel(out: Buffer, span: Span, cut: Slice, inner: Network, outer: Network) -> None:
+    for first in range(uint64(0), out[1], uint64(WIDTH)):
+        epoch, position = locate(span, first, arange(WIDTH))
+        pass_, x = divide(position, cut.size)
+        pass_ = pass_ + epoch * cut.passes
+        if inner.size:
+            x = permute(x, inner, word(inner.key, pass_))
+            pass_ = pass_ & 0
+        x = cut.start + x * cut.step
+        if outer.size:
+            x = permute(x, outer, word(outer.key, pass_))
+        if cut.modulus:
+            x = divide(x, cut.modulus)[1]
+        store(out, first, x, WIDTH)
+
+
+def strided(out: torch.Tensor, span: Span, cut: Slice, inner: Network, outer: Network) -> None:
+    """The strided-slice shuffle that `Slice` describes, at each place of the span."""
+    _strided_kernel(buffer(out), span, cut, inner, outer)
+
+
+@helper
+def _copy_rows(target: int, source: int, indices: Buffer, stride: int, size: int) -> None:
+    for i in range(indices[1]):
+        copy_bytes(target + i * size, source + get(indices, i) * stride, size)
+
+
+@kernel
+def _rows_kernel(target: int, source: int, indices: Buffer, stride: int, size: int) -> None:
+    if size == 8:  # a copy of a constant size is a single move
+        _copy_rows(target, source, indices, stride, uint64(8))
+    elif size == 4:
+        _copy_rows(target, source, indices, stride, uint64(4))
+    else:
+        _copy_rows(target, source, indices, stride, size)
+
+
+def shuffle_rows(out: torch.Tensor, rows: torch.Tensor, net: Network, start: int) -> None:
+    """out[i] = rows[the index at position start + i]. Both are integer matrices whose rows are contiguous."""
+    tile = torch.empty(min(len(out), TILE), dtype=torch.int64, device="cpu")
+    stride, size = rows.stride(0) * rows.element_size(), rows.shape[1] * rows.element_size()
+    for first in range(0, len(out), TILE):
+        indices = tile[: len(out) - first]
+        block(indices, net, 0, start + first, 1)
+        _rows_kernel(out.data_ptr() + first * size, rows.data_ptr(), buffer(indices), stride, size)

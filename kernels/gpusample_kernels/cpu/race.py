@@ -1,0 +1,130 @@
+"""Weighted draws without replacement: every item gets a key, and the smallest keys win.
+
+The leading bits of a key and the item's index are packed into one word, since sorting words is several times faster
+than an argsort and needs no second array. Items whose leading bits tie are then ordered by their whole keys.
+"""
+
+import numpy as np
+import torch
+from numba import uint64
+
+from ..spec import FRACTION, LN2, LOG_TERMS, MASK64, ONE, SAMPLE_STRIDE, SQRT_HALF, TWO_TO_52, Summary, cutoff_rank
+from ..spec import split_float as split_one
+from ._jit import Buffer, buffer, get, helper, kernel, put, take
+from ._lanes import Lanes, any_of, arange, as_bits, as_float, lane, where, write
+from .bits import philox
+from .weights import WIDTH, decode, load_weights, split_float
+
+_ANY = 2**63 - 1  # no packed word of a positive weight is above this
+
+
+@helper
+def _uniform(items: Lanes, key: int, epoch: int) -> Lanes:
+    bits, _ = philox(key, items, (items & 0) + epoch)
+    return as_float((bits >> 12) | ONE) - (1 - 2.0**-53)
+
+
+@helper
+def _exponential(uniform: Lanes) -> Lanes:
+    """-ln of a uniform draw, from the basic IEEE operations alone, which give the same bits everywhere."""
+    moved = as_bits(uniform) + (ONE - SQRT_HALF)
+    halvings = as_float((1023 - (moved >> 52)) | TWO_TO_52) - 2.0**52
+    mantissa = as_float((moved & FRACTION) + SQRT_HALF)
+    s = (mantissa - 1.0) / (mantissa + 1.0)
+    square = s * s
+    series = as_float(moved & 0)
+    for term in range(LOG_TERMS - 1, -1, -1):
+        series = series * square + 2.0 / (2 * term + 1)
+    return halvings * LN2 - s * series
+
+
+@helper
+def _keys(uniform: Lanes, weights: Lanes) -> Lanes:
+    """exponential / weight, as a float with one more bit of exponent, read as an integer."""
+    mantissa, exponent = split_float(weights)
+    divisor = as_float((mantissa & FRACTION) | TWO_TO_52) - where(mantissa >> 52 == 0, 2.0**52, 0.0)
+    return (as_bits(_exponential(uniform) / divisor) >> 1) + ((2047 - exponent) << 51)
+
+
+@helper
+def _below_keys(uniform: Lanes, weights: Lanes) -> Lanes:
+    """A cheap lower bound: -ln u >= 1 - u, and a float's bits are its logarithm to within a tenth of an octave."""
+    return (as_bits(1.0 - uniform) >> 1) - (weights >> 1) + ((1995 << 51) - (1 << 49))
+
+
+@kernel
+def _enter_kernel(
+    packed: Buffer, weights: Buffer, key: int, epoch: int, least: int, shift: int, bits: int, stride: int, limit: int
+) -> int:
+    """Pack one group of items in every `stride`, keep the words up to `limit`, and count them."""
+    kept, most = uint64(0), least + (((limit >> bits) + uint64(1)) << shift)
+    for first in range(uint64(0), weights[1], stride * uint64(WIDTH)):
+        items, weight = first + arange(WIDTH), load_weights(weights, first)
+        uniform = _uniform(items, key, epoch)
+        if any_of(_below_keys(uniform, weight) < most):
+            words, written = (((_keys(uniform, weight) - least) >> shift) << bits) | items, kept
+            write(packed[0] + written * uint64(8), where(weight == 0, uint64(MASK64), words))
+            for i in range(written, written + uint64(WIDTH)):
+                one = get(packed, i)
+                write(packed[0] + kept * uint64(8), one)
+                kept += uint64(one <= limit)
+    return kept
+
+
+@kernel
+def _settle_kernel(packed: Buffer, weights: Buffer, key: int, epoch: int, bits: int) -> None:
+    """Replace sorted words by their indices, ordering each run of ties by insertion."""
+    count, mask, first = packed[1], (uint64(1) << bits) - uint64(1), uint64(0)
+    keys = np.empty(16, np.uint64)
+    while first < count:
+        leading, size = get(packed, first) >> bits, uint64(1)
+        while first + size < count and get(packed, first + size) >> bits == leading:
+            size += uint64(1)
+        if size == 1:
+            put(packed, first, get(packed, first) & mask)
+        else:
+            if size > len(keys):
+                keys = np.empty(size, np.uint64)
+            for i in range(size):
+                item = (arange(WIDTH) & 0) + (get(packed, first + i) & mask)
+                whole = lane(_keys(_uniform(item, key, epoch), decode(take(weights, item), weights[2])), 0)
+                place = i
+                while place and keys[place - uint64(1)] > whole:
+                    keys[place] = keys[place - uint64(1)]
+                    put(packed, first + place, get(packed, first + place - uint64(1)))
+                    place -= uint64(1)
+                keys[place] = whole
+                put(packed, first + place, lane(item, 0))
+        first += size
+
+
+def _key_bound(weight: int, power: int) -> int:
+    """The key of a weight's leading bit for an exponential draw of 2^power."""
+    mantissa, exponent = split_one(weight)
+    return (1023 + power - (mantissa.bit_length() - 1) + 2047 - exponent) << 51
+
+
+def _packing(count: int, summary: Summary) -> tuple[int, int, int]:
+    """A key below all others, the trailing bits of a key that do not fit a word, and the bits of an index."""
+    least, most = _key_bound(summary.largest, -55), _key_bound(summary.smallest, 6)
+    bits = (count + WIDTH).bit_length()
+    return least, max(0, (most - least).bit_length() + bits - 63), bits
+
+
+def race(weights: torch.Tensor, summary: Summary, key: int, epoch: int, winners: int) -> torch.Tensor:
+    """The first `winners` items, in order. There are at least that many positive weights."""
+    least, shift, bits = _packing(len(weights), summary)
+    words = np.empty(summary.positives + WIDTH, np.uint64)  # the pages that a small race never touches cost nothing
+    packed = torch.from_numpy(words.view(np.int64))
+
+    def enter(stride: int, limit: int) -> int:
+        return _enter_kernel(buffer(packed), buffer(weights), key, epoch, least, shift, bits, stride, limit)
+
+    kept, rank = 0, cutoff_rank(winners)
+    if rank * SAMPLE_STRIDE < summary.positives and rank < (sampled := enter(SAMPLE_STRIDE, _ANY)):
+        kept = enter(1, int(np.partition(words[:sampled], rank)[rank]) | (1 << bits) - 1)
+    if kept < winners:
+        kept = enter(1, _ANY)
+    words[:kept].sort()
+    _settle_kernel(buffer(packed[:kept]), buffer(weights), key, epoch, bits)
+    return packed[:winners] if winners == summary.positives else torch.from_numpy(words[:winners].astype(np.int64))

@@ -1,0 +1,44 @@
+"""Random bits, and where a span's places fall."""
+
+import triton
+import triton.language as tl
+
+from .. import spec
+from ._jit import lanes, u32, u64
+
+GOLDEN = tl.constexpr(spec.GOLDEN)
+MIX_A = tl.constexpr(spec.MIX_A)
+MIX_B = tl.constexpr(spec.MIX_B)
+
+
+@triton.jit
+def word(key: tl.tensor, i: tl.tensor) -> tl.tensor:
+    """Output i of SplitMix64 seeded with `key`."""
+    z = key + (i + 1) * tl.full([], GOLDEN, tl.uint64)
+    z = (z ^ (z >> 30)) * tl.full([], MIX_A, tl.uint64)
+    z = (z ^ (z >> 27)) * tl.full([], MIX_B, tl.uint64)
+    return z ^ (z >> 31)
+
+
+@triton.jit
+def philox(key: tl.tensor, position: tl.tensor, epoch: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Philox4x32-10, as two 64-bit words."""
+    c0, c1, c2, c3 = tl.philox(key, u32(position), u32(position >> 32), u32(epoch), u32(epoch >> 32), 10)
+    return u64(c0) | (u64(c1) << 32), u64(c2) | (u64(c3) << 32)
+
+
+@triton.jit
+def divide(x: tl.tensor, size: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """divmod, skipping the slow division where it changes nothing."""
+    quotient = tl.zeros_like(x)
+    if tl.max((x >= size).to(tl.int32)) > 0:
+        quotient = x // size
+    return quotient, x - quotient * size
+
+
+@triton.jit
+def locate(span: tl.tuple, first: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The epoch and position of `size` places from `first`."""
+    epoch, start, step, length = span
+    epochs, position = divide(u64(start) + (first + lanes(size, BLOCK)) * u64(step), u64(length))
+    return u64(epoch) + epochs, position

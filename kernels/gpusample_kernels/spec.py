@@ -1,0 +1,134 @@
+"""The constants and argument types that both sets of kernels share. docs/format.md defines their use."""
+
+import math
+from typing import NamedTuple
+
+MASK32 = 2**32 - 1
+MASK64 = 2**64 - 1
+
+# SplitMix64 (Steele, Lea and Flood 2014).
+GOLDEN = 0x9E3779B97F4A7C15
+MIX_A = 0xBF58476D1CE4E5B9
+MIX_B = 0x94D049BB133111EB
+
+# The multipliers of a Feistel round's hash. One alone leaves neighbouring outputs correlated.
+ROUND_A = 0x21F0AAAD
+ROUND_B = 0x735A2D97
+
+# Philox4x32 (Salmon, Moraes, Dror and Shaw 2011): its multipliers and its key increments.
+PHILOX_A = 0xD2511F53
+PHILOX_B = 0xCD9E8D57
+PHILOX_STEP_A = 0x9E3779B9
+PHILOX_STEP_B = 0xBB67AE85
+
+# The fewest pairs of rounds in any network. Three pairs fail the column test at every size.
+LEAST_PAIRS = 4
+
+
+class Network(NamedTuple):
+    """A keyed Feistel network on a rectangle of `rows` by 2^`low_bits` cells that just covers [0, size)."""
+
+    size: int
+    key: int
+    low_bits: int
+    rows: int
+    pairs: int
+
+
+# Stands for the identity where a kernel takes a network.
+IDENTITY = Network(0, 0, 0, 0, 0)
+
+
+def network(size: int, key: int) -> Network:
+    """The network that permutes [0, size). Narrow halves mix slowly, so small sizes get more rounds."""
+    low_bits = max(2, (size - 1).bit_length() // 2)
+    rows = max(4, -(-size >> low_bits))
+    return Network(size, key, low_bits, rows, max(LEAST_PAIRS, 1 - (-24 // low_bits)))
+
+
+class Span(NamedTuple):
+    """Evenly spaced places in epochs of `length` positions laid end to end.
+
+    Place i is t = start + i * step, which is position t % length of epoch `epoch` + t // length.
+    `start` is below `length`, and every t is in [0, 2^63).
+    """
+
+    epoch: int
+    start: int
+    step: int
+    length: int
+
+    def stays_below(self, limit: int, count: int) -> bool:
+        """Whether the first `count` places are all below `limit`."""
+        return max(self.start, self.start + (count - 1) * self.step) < limit
+
+
+class Slice(NamedTuple):
+    """The map outer(start + step * inner(x)) % modulus, for x below `size`. A modulus of 0 is none.
+
+    Position p of epoch e has x = p % size, in pass e * passes + p // size. The pass reshuffles `inner`,
+    or `outer` where `inner` is the identity.
+    """
+
+    size: int
+    passes: int
+    start: int
+    step: int
+    modulus: int
+
+
+# The fields of a float64.
+FRACTION = 2**52 - 1
+ONE = 1023 << 52
+TWO_TO_52 = 1075 << 52
+INFINITY = 2047 << 52
+SIGN = 1 << 63
+
+# The race's logarithm: the bits of sqrt(1/2), ln 2, and how many terms of 2 * atanh(s) reach float64's precision.
+SQRT_HALF = 0x3FE6A09E667F3BCD
+LN2 = 0.6931471805599453
+LOG_TERMS = 9
+
+# An alias table's bucket holds this many units of probability.
+BUCKET = 2**32
+
+# A mixture shuffles its positions within windows of 2^WINDOW_BITS.
+WINDOW_BITS = 10
+
+
+class Summary(NamedTuple):
+    """What one pass over the weights finds. Extremes are float64 bits; `largest` >= INFINITY means a bad weight."""
+
+    positives: int
+    smallest: int  # of the positive weights
+    largest: int
+    digest: int
+
+
+def split_float(bits: int) -> tuple[int, int]:
+    """(m, x) such that the float64 with these bits is m * 2^(x - 1075)."""
+    exponent = max(1, bits >> 52)
+    return bits - ((exponent - 1) << 52), exponent
+
+
+def alignment(summary: Summary) -> tuple[int, int]:
+    """The left shift that makes the largest weight's mantissa fill 64 bits, and that weight's exponent."""
+    mantissa, exponent = split_float(summary.largest)
+    return 64 - mantissa.bit_length(), exponent
+
+
+def scaling(count: int, total: int) -> tuple[int, int]:
+    """(c, shift) with c / 2^(64 + shift) just below count * BUCKET / total, and c as large as 64 bits allow."""
+    ratio = (count * BUCKET << 128) // total
+    shift = max(0, 128 - ratio.bit_length())
+    return min(ratio >> (64 - shift), MASK64), shift
+
+
+# A race estimates its winning key from one item in this many. It is prime, so that periodic weights rarely fool it.
+SAMPLE_STRIDE = 61
+
+
+def cutoff_rank(winners: int) -> int:
+    """The rank in the sample of a key that is very likely, but not sure, to admit `winners` items."""
+    expected = winners // SAMPLE_STRIDE
+    return expected + 5 * math.isqrt(expected) + 16

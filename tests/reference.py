@@ -1,0 +1,243 @@
+"""Format 1 in plain Python, written from docs/format.md. It is slow, and shares no code with the package.
+
+Run it to fill in the answers of gpusample/known_answers.json after adding a case there.
+"""
+
+import bisect
+import hashlib
+import itertools
+import json
+import math
+import struct
+from fractions import Fraction
+from pathlib import Path
+
+ANSWERS = Path(__file__).parents[1] / "gpusample" / "known_answers.json"
+B32, B64 = 2**32, 2**64
+
+
+def key(purpose, *fields):
+    data = b"".join(field.to_bytes(8, "little") for field in fields)
+    return int.from_bytes(hashlib.blake2b(data, digest_size=8, person=purpose.encode()).digest(), "little")
+
+
+def word(seed, i):
+    z = (seed + (i + 1) * 0x9E3779B97F4A7C15) % B64
+    z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9 % B64
+    z = (z ^ z >> 27) * 0x94D049BB133111EB % B64
+    return z ^ z >> 31
+
+
+def philox_words(counter, keys):
+    (c0, c1, c2, c3), (k0, k1) = counter, keys
+    for _ in range(10):
+        a, b = c0 * 0xD2511F53, c2 * 0xCD9E8D57
+        c0, c1, c2, c3 = b // B32 ^ c1 ^ k0, b % B32, a // B32 ^ c3 ^ k1, a % B32
+        k0, k1 = (k0 + 0x9E3779B9) % B32, (k1 + 0xBB67AE85) % B32
+    return c0, c1, c2, c3
+
+
+def philox(k, position, epoch):
+    c = philox_words((position % B32, position // B32, epoch % B32, epoch // B32), (k % B32, k // B32))
+    return c[0] + c[1] * B32, c[2] + c[3] * B32
+
+
+def bits_of(x):
+    return int.from_bytes(struct.pack("<d", x), "little")
+
+
+def round_hash(x, k):
+    h = (x * 0x21F0AAAD + k) % B32
+    return (h ^ h >> 15) * 0x735A2D97 % B32
+
+
+def feistel(n, k, tweak, x, backwards=False):
+    b = max(2, (n - 1).bit_length() // 2)
+    rows, pairs = max(4, math.ceil(Fraction(n, 2**b))), max(4, 1 + math.ceil(24 / b))
+    keys = [word(B64 - 1 - k, j) ^ tweak for j in range(pairs)]
+    while True:
+        high, low = divmod(x, 2**b)
+        for both in reversed(keys) if backwards else keys:
+            if backwards:
+                low = (low - (round_hash(high, both // B32) >> 32 - b)) % 2**b
+                high = (high - round_hash(low, both % B32) * rows // B32) % rows
+            else:
+                high = (high + round_hash(low, both % B32) * rows // B32) % rows
+                low = (low + (round_hash(high, both // B32) >> 32 - b)) % 2**b
+        x = high * 2**b + low
+        if x < n:
+            return x
+
+
+def permutation(n, seed, pass_, x, backwards=False):
+    k = key("permutation", seed, n)
+    return feistel(n, k, word(k, pass_), x, backwards)
+
+
+def sliced(seed, length, size, outer=0, inner=False, start=0, step=1, modulus=0):
+    """Like each order below, a function from (epoch, position) to an index."""
+
+    def index(epoch, position):
+        pass_, x = (epoch * -(-length // size) + position // size) % B64, position % size
+        if inner:
+            k = key("slice", seed, size, start, step)
+            x, pass_ = feistel(size, k, word(k, pass_), x), 0
+        x = start + step * x
+        x = permutation(outer, seed, pass_, x) if outer else x
+        return x % modulus if modulus else x
+
+    return index
+
+
+def weights_hash(weights):
+    return sum(word(bits_of(w), i) for i, w in enumerate(weights) if w) % B64
+
+
+def units(weights):
+    """Each item's probability, in units of 2^-32 / n."""
+    n, top = len(weights), math.frexp(max(weights))[1]
+    v = [math.floor(Fraction(w) * Fraction(2) ** (64 - top)) for w in weights]
+    ratio = Fraction(n * B32, sum(v))
+    t = next(t for t in itertools.count(64) if ratio * 2**t >= 2**63)
+    c = min(math.floor(ratio * 2**t), B64 - 1)
+    q = [x * c >> t for x in v]
+    missing, drawable = n * B32 - sum(q), [i for i in range(n) if q[i]]
+    q[q.index(max(q))] += max(0, missing - len(drawable))
+    for i in drawable[:missing]:
+        q[i] += 1
+    return q
+
+
+def alias_table(weights):
+    """(threshold, alias) of each bucket."""
+    q = units(weights)
+    table = [(0, i) for i in range(len(q))]
+    lights, heavies = ([i for i, x in enumerate(q) if test(x)] for test in (B32.__gt__, B32.__lt__))
+    for heavy, following in zip(heavies, [*heavies[1:], None], strict=False):
+        while q[heavy] > B32:
+            light = lights.pop(0)
+            table[light] = (q[light], heavy)
+            q[heavy] -= B32 - q[light]
+        if q[heavy] < B32:
+            table[heavy] = (q[heavy], following)
+            q[following] -= B32 - q[heavy]
+    return table
+
+
+def alias(seed, weights):
+    table = alias_table(weights)
+
+    def index(epoch, position):
+        a, b = philox(key("alias", seed), position, epoch)
+        bucket = a * len(table) // B64
+        return bucket if b % B32 < table[bucket][0] else table[bucket][1]
+
+    return index
+
+
+def ranges(seed, sizes, weights):
+    masses = [size * Fraction(w) for size, w in zip(sizes, weights, strict=True)]
+    bounds = [math.floor(2**63 * mass / sum(masses)) for mass in itertools.accumulate(masses)]
+
+    def index(epoch, position):
+        a, b = philox(key("ranges", seed), position, epoch)
+        j = bisect.bisect_right(bounds, a // 2)
+        return sum(sizes[:j]) + (b * B64 + a) * sizes[j] // 2**128
+
+    return index
+
+
+def exponential(a):
+    u, halvings = (a >> 11 | 1) / 2**53, 0
+    while u < 0.7071067811865476:
+        u, halvings = 2 * u, halvings + 1
+    s, series = (u - 1) / (u + 1), 0.0
+    for j in reversed(range(9)):
+        series = series * (s * s) + 2 / (2 * j + 1)
+    return halvings * 0.6931471805599453 - s * series
+
+
+def race(seed, weights):
+    orders = {}
+
+    def race_key(epoch, i):
+        x = max(1, bits_of(weights[i]) >> 52)
+        m = Fraction(weights[i]) * Fraction(2) ** (1075 - x)
+        return bits_of(exponential(philox(key("race", seed), i, epoch)[0]) / float(m)) // 2 - x * 2**51, i
+
+    def index(epoch, position):
+        if epoch not in orders:
+            orders[epoch] = sorted(race_key(epoch, i) for i, w in enumerate(weights) if w)
+        return orders[epoch][position][1]
+
+    return index
+
+
+def mixture(seed, sizes, weights, length):
+    scale = math.lcm(*(Fraction(w).denominator for w in weights))
+    whole = [int(Fraction(w) * scale) for w in weights]
+    sources = [j for j, w in enumerate(whole) if w]
+    m = len(sources)
+    sums = [0] * m + [whole[j] // math.gcd(*whole) for j in sources]
+    for node in reversed(range(1, m)):
+        sums[node] = sums[2 * node] + sums[2 * node + 1]
+
+    def count(node, p):
+        s, t = min(sums[2 * node], sums[2 * node + 1]), sums[node]
+        if t > 2**63:
+            s, t = math.floor(Fraction(s * 2**63, t) + Fraction(1, 2)), 2**63
+        k, r = divmod(p * s, t)
+        return k + (r >= s and r > word(word(key("tree", seed), node), k) * t // B64)
+
+    def index(epoch, position):
+        (window, x), k = divmod(position, 1024), key("window", seed)
+        x = feistel(min(1024, length - 1024 * window), k, word(word(k, epoch), window), x)
+        node, p = 1, epoch * length + 1024 * window + x
+        while node < m:
+            light, before = 2 * node + (sums[2 * node + 1] < sums[2 * node]), count(node, p)
+            node, p = (light, before) if count(node, p + 1) > before else (light ^ 1, p - before)
+        j, k = sources[node - m], key("source", seed)
+        first = sum(sizes[:j])
+        return first + feistel(sizes[j], k, word(word(k, first), p // sizes[j]), p % sizes[j])
+
+    return index
+
+
+def read(index, length, epoch, start, step, count):
+    """Evenly spaced places of an order's epochs laid end to end."""
+    return [index((epoch + t // length) % B64, t % length) for t in range(start, start + count * step, step)]
+
+
+def answer(family, case):
+    """The fields of a known answer that follow from the others."""
+    seed, epoch, start, step, count = (case.get(name) for name in ("seed", "epoch", "start", "step", "count"))
+    found = {}
+    if family == "lookup":
+        indices = [permutation(case["size"], seed, epoch, start + i * step, case["inverse"]) for i in range(count)]
+    elif family == "rows":
+        rows = range(case["size"])[start::step]
+        indices = [rows[permutation(len(rows), seed, 0, i)] for i in range(count)]
+    elif family == "permutation":
+        indices = read(sliced(seed, **case["slice"]), case["slice"]["length"], epoch, start, step, count)
+    else:
+        length, weights = case["length"], case["weights"] * case.get("repeat", 1)
+        if case.get("dtype") == "float32":
+            weights = [struct.unpack("f", struct.pack("f", w))[0] for w in weights]
+        if family in ("alias", "race"):
+            order = (alias if family == "alias" else race)(seed, weights)
+            found["order"] = f"{family} size={len(weights)} num_samples={length} weights={weights_hash(weights):016x}"
+        elif family == "ranges":
+            order = ranges(seed, case["sizes"], weights)
+        else:
+            order = mixture(seed, case["sizes"], weights, length)
+        indices = read(order, length, epoch, start, step, count)
+    digest = hashlib.sha256(" ".join(map(str, indices)).encode()).hexdigest()[:16]
+    return found | {"first": indices[:4], "fingerprint": digest}
+
+
+if __name__ == "__main__":
+    families = [
+        f' "{family}": [\n' + ",\n".join(f"  {json.dumps(case | answer(family, case))}" for case in cases) + "\n ]"
+        for family, cases in json.loads(ANSWERS.read_text()).items()
+    ]
+    ANSWERS.write_text("{\n" + ",\n".join(families) + "\n}\n")
