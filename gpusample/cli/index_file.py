@@ -64,7 +64,9 @@ class IndexFile:
         tag = hashlib.blake2b(f"{identity} {count} {dtype}".encode(), digest_size=8).hexdigest()
         self.partial = path.with_name(f"{path.name}.{tag}.partial")
         header = io.BytesIO()
-        np.lib.format.write_array_header_1_0(header, {"descr": self.dtype.str, "fortran_order": False, "shape": (count,)})
+        np.lib.format.write_array_header_1_0(
+            header, {"descr": self.dtype.str, "fortran_order": False, "shape": (count,)}
+        )
         self._header = header.getvalue()
 
     def _offset(self, index: int) -> int:

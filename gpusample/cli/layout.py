@@ -33,8 +33,9 @@ class TableError(ValueError):
         super().__init__(f"line {line}: {problem}")
 
 
-def reader(lines: Iterable[str], delimiter: str) -> Any:
-    return csv.reader(map(str.strip, lines) if delimiter == " " else lines, delimiter=delimiter, skipinitialspace=True)
+def reader(lines: Iterable[str], delimiter: str, strict: bool = False) -> Any:
+    lines = map(str.strip, lines) if delimiter == " " else lines
+    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
 
 
 def _numbered(lines: list[str], delimiter: str) -> Iterator[tuple[int, Row]]:
@@ -68,7 +69,9 @@ def _delimiter(lines: list[str], column: str | None, decimal: str | None) -> str
         return declared[1]
     for delimiter in "\t;|, ":
         if _usual_width(lines, delimiter) > 1:
-            return NO_DELIMITER if delimiter == "," and _is_one_column_with_commas(lines, column, decimal) else delimiter
+            return (
+                NO_DELIMITER if delimiter == "," and _is_one_column_with_commas(lines, column, decimal) else delimiter
+            )
     return NO_DELIMITER
 
 
@@ -83,7 +86,9 @@ def _choose_column(header: Row, body: list[Row], width: int, column: str | None,
         return int(column) - 1
     if column is None and width == 1:
         return 0
-    found = [i for i, cell in enumerate(header) if (_name(cell) == _name(column) if column else _WEIGHT.fullmatch(cell))]
+    found = [
+        i for i, cell in enumerate(header) if (_name(cell) == _name(column) if column else _WEIGHT.fullmatch(cell))
+    ]
     if not found and column is None:
         columns = list(zip(*(row for row in body if len(row) == width), strict=True))
         found = [i for i, cells in enumerate(columns) if any(map(_NEARLY_A_NUMBER.fullmatch, cells))]

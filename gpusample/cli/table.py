@@ -30,14 +30,29 @@ def _is_blank(row: Row) -> bool:
     return row != [""] and not "".join(row).strip()  # a lone "" is how writers mark a missing value
 
 
+def _chunks(data: bytes, layout: Layout) -> Iterator[list[Row]]:
+    """The rows, read strictly: a stray quote would otherwise swallow those below it."""
+    rows, done = reader(_lines(data, layout.skip), layout.delimiter, strict=True), 0
+    while True:
+        chunk: list[Row] = []
+        try:
+            chunk.extend(itertools.islice(rows, CHUNK))
+        except csv.Error as error:
+            raise _RowError(done + len(chunk), f"has a stray or open quote ({error})") from None
+        if not chunk:
+            return
+        done += len(chunk)
+        yield chunk
+
+
 def _cells(data: bytes, layout: Layout) -> list[str]:
     """The column's cells, each chunk of them joined by line feeds."""
-    rows, pick = reader(_lines(data, layout.skip), layout.delimiter), operator.itemgetter(layout.column)
+    rows, pick = _chunks(data, layout), operator.itemgetter(layout.column)
     chunks, done, last = [], 0, list[str]()
-    while chunk := list(itertools.islice(rows, CHUNK)):
+    for chunk in rows:
         if set(map(len, chunk)) != {layout.width} or not all(map(pick, chunk)):
             bad = next(i for i, row in enumerate(chunk) if len(row) != layout.width or not pick(row))
-            if not all(map(_is_blank, itertools.chain(chunk[bad:], rows))):
+            if not all(map(_is_blank, itertools.chain(chunk[bad:], itertools.chain.from_iterable(rows)))):
                 found = len(chunk[bad])
                 problem = f"has {found} columns, not {layout.width}"
                 raise _RowError(done + bad, "the weight is missing" if found in (0, layout.width) else problem)
@@ -49,8 +64,6 @@ def _cells(data: bytes, layout: Layout) -> list[str]:
             done, last = done + len(chunk), chunk[-1]
     if any(map(_TOTAL.fullmatch, last)):
         raise _RowError(done - 1, "looks like a total, which would become an item: remove it")
-    if any("\n" in cell and layout.delimiter in cell.partition("\n")[2] for cell in last):
-        raise _RowError(done - 1, "has an open quote, which swallows the rows below")
     return chunks
 
 
@@ -121,7 +134,9 @@ def read_column(data: bytes, name: str, column: str | None, decimal: str | None,
     if not data:
         raise ValueError(f"{name}: the file is empty")
     try:
-        layout = find_layout(list(itertools.islice(_lines(data), SAMPLE + (skip_lines or 0))), column, decimal, skip_lines)
+        layout = find_layout(
+            list(itertools.islice(_lines(data), SAMPLE + (skip_lines or 0))), column, decimal, skip_lines
+        )
         chunks = _cells(data, layout)
         mark = decimal or _decimal_mark(chunks, layout.delimiter)
         return np.concatenate([_numbers(chunk, mark, number * CHUNK) for number, chunk in enumerate(chunks)])

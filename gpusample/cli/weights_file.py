@@ -38,7 +38,9 @@ def _from_numpy(path: str, column: str | None) -> Any:
     return array[column]
 
 
-def read_weights(path: str, column: str | None = None, decimal: str | None = None, skip_lines: int | None = None) -> Any:
+def read_weights(
+    path: str, column: str | None = None, decimal: str | None = None, skip_lines: int | None = None
+) -> Any:
     """The file's contents say what it is, so a pipe or a wrong suffix does no harm to text."""
     with open(path, "rb") as file:
         start = file.read(6)

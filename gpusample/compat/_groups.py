@@ -119,7 +119,9 @@ class GroupSampler(torch.utils.data.Sampler[list[list[str]]]):
             picked.append(self._lines(files[seeds.key(b"file", self.seed, number, len(picked)) * len(files) >> 64]))
             starts.append(starts[-1] + len(picked[-1]))
         records = []
-        for i in Permutation(starts[-1], self.seed, epoch=number).block(0, self.batch_size, device=self._device).tolist():
+        for i in (
+            Permutation(starts[-1], self.seed, epoch=number).block(0, self.batch_size, device=self._device).tolist()
+        ):
             file = bisect.bisect_right(starts, i) - 1
             records.append(picked[file][i - starts[file]].split(",", self._splits))
         return records

@@ -17,7 +17,9 @@ def _callers(module: str, name: str, argument: str) -> Any:
     try:
         return getattr(importlib.import_module(module), name)
     except (ImportError, AttributeError) as error:
-        raise ValueError(f"{argument} is None and {module}.{name} cannot be imported ({error}): pass {argument}=") from None
+        raise ValueError(
+            f"{argument} is None and {module}.{name} cannot be imported ({error}): pass {argument}="
+        ) from None
 
 
 def _file_list(name: str, preset: Mapping[str, Any], data_home: str) -> Mapping[Any, Any]:

@@ -81,7 +81,10 @@ class DistributedSamplerWrapper(Sampler):
         order.bound = sampler._order.bound if ours else 0
         seed = 0 if not ours else sampler.seed if sampler._seeded else ranks.shared_seed(sampler.seed)
         super().__init__(order, seed=seed, device=device)
-        self._ranks, self._seeded = ranks.Ranks(rank, num_replicas), not ours or sampler._seeded or ranks.has_process_group()
+        self._ranks, self._seeded = (
+            ranks.Ranks(rank, num_replicas),
+            not ours or sampler._seeded or ranks.has_process_group(),
+        )
 
     def set_epoch(self, epoch: int) -> None:
         super().set_epoch(epoch)

@@ -85,4 +85,6 @@ class ShardedInfiniteSampler(SliceSampler):
         super().__init__(size, cut, count, shuffle, shuffle, seed, device)
         self.seek(checks.integer("advance", advance))
         if shuffle and size % cut.step:
-            warnings.warn(f"{size % cut.step} of {size} items are dropped, to give {cut.step} equal parts", stacklevel=2)
+            warnings.warn(
+                f"{size % cut.step} of {size} items are dropped, to give {cut.step} equal parts", stacklevel=2
+            )

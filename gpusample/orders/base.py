@@ -21,7 +21,12 @@ class Order(ABC):
     bound: int  # every index is below this
     description: str  # a kind and name=value fields: all that fixes the sequence, the seed aside
     random: bool = True  # whether the seed matters
-    home: torch.device = CPU  # where its tables were built
+    _table: Resident | None = None
+
+    @property
+    def home(self) -> torch.device:
+        """Where its table was built."""
+        return CPU if self._table is None else self._table.home
 
     @abstractmethod
     def fill(self, kernels: Kernels, out: torch.Tensor, seed: int, span: Span) -> None:

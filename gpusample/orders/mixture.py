@@ -9,6 +9,7 @@ from gpusample_kernels.spec import WINDOW_BITS, Span
 
 from .. import checks, seeds
 from ..backend import Kernels
+from ..transfer import Resident
 from .base import Order, table_of
 from .weights import whole_numbers
 
@@ -26,6 +27,7 @@ class MixtureOrder(Order):
     """A balanced tree deals positions to the sources, and each source is read through its own endless shuffle."""
 
     family = "mixture"
+    _table: Resident
 
     def __init__(self, sizes: list[int], weights: list[float] | list[int], length: int | None) -> None:
         *starts, self.bound = itertools.accumulate(sizes, initial=0)
@@ -41,7 +43,7 @@ class MixtureOrder(Order):
             left, right = sums[2 * node], sums[2 * node + 1]
             sums[node], nodes[node] = left + right, _node(left, right, 2 * node)
         leaves = [(starts[i], sizes[i], *spec.network(sizes[i], 0)[2:]) for i in sources]
-        self._tree, digest = table_of(nodes + leaves)
+        self._table, digest = table_of(nodes + leaves)
         self.description = f"mixture size={self.bound} num_samples={self.length} weights={digest}"
 
     def fill(self, kernels: Kernels, out: torch.Tensor, seed: int, span: Span) -> None:
@@ -50,4 +52,4 @@ class MixtureOrder(Order):
         key, window = seeds.key(b"window", seed), 1 << WINDOW_BITS
         windows = spec.network(window, key), spec.network(self.length % window or window, key)
         keys = seeds.key(b"tree", seed), seeds.key(b"source", seed)
-        kernels.mixture(out, self._tree.on(out.device), span, *windows, *keys)
+        kernels.mixture(out, self._table.on(out.device), span, *windows, *keys)

@@ -18,10 +18,11 @@ class AliasOrder(Order):
     """Independent draws from an integer alias table."""
 
     family = "alias"
+    _table: Resident
 
     def __init__(self, kernels: Kernels, weights: torch.Tensor, length: int | None) -> None:
         summary = summarise(kernels, weights)
-        self.bound, self.home = len(weights), weights.device
+        self.bound = len(weights)
         self.length = self.bound if length is None else length
         self.description = f"alias size={self.bound} num_samples={self.length} weights={summary.digest:016x}"
         self._table = Resident(kernels.alias_table(weights, summary))
@@ -34,6 +35,7 @@ class RangeOrder(Order):
     """Independent draws from ranges laid end to end. Every item of a range has that range's weight."""
 
     family = "ranges"
+    _table: Resident
 
     def __init__(self, sizes: list[int], weights: list[float], length: int | None) -> None:
         masses = [size * weight for size, weight in zip(sizes, whole_numbers(weights), strict=True)]
@@ -54,11 +56,12 @@ class RaceOrder(Order):
     """Successive draws without replacement. An epoch is computed whole, and the newest one is kept."""
 
     family = "race"
+    _table: Resident
     threadsafe = False
 
     def __init__(self, kernels: Kernels, weights: torch.Tensor, length: int | None) -> None:
         self._summary = summarise(kernels, weights)
-        self.bound, self.home, positives = len(weights), weights.device, self._summary.positives
+        self.bound, positives = len(weights), self._summary.positives
         self.length = positives if length is None else length
         if self.length > positives:
             raise ValueError(
@@ -66,7 +69,7 @@ class RaceOrder(Order):
                 "draw fewer, or pass replacement=True"
             )
         self.description = f"race size={self.bound} num_samples={self.length} weights={self._summary.digest:016x}"
-        self._weights = Resident(weights)
+        self._table = Resident(weights)
         self._newest: dict[tuple[int, int, torch.device], Resident] = {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -76,7 +79,7 @@ class RaceOrder(Order):
         winners = self._newest.get((seed, epoch, device))
         if winners is None:
             self._newest = {}  # free the last epoch before making the next
-            weights, key = self._weights.on(device), seeds.key(b"race", seed)
+            weights, key = self._table.on(device), seeds.key(b"race", seed)
             winners = Resident(kernels.race(weights, self._summary, key, epoch, self.length))
             self._newest = {(seed, epoch, device): winners}
         return winners.on(device)

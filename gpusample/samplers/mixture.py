@@ -54,6 +54,8 @@ class MixtureSampler(Sampler):
             samples = length * weight / total
             amount = f"{samples:,.0f}" if samples >= 100 else f"{samples:.3g}"
             passes = f"{samples / (size or 1):.4g}"
-            rows.append((str(i if names is None else names[i]), f"{size:,}", f"{100 * weight / total:.4g}%", amount, passes))
+            rows.append(
+                (str(i if names is None else names[i]), f"{size:,}", f"{100 * weight / total:.4g}%", amount, passes)
+            )
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         return "\n".join("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows)

@@ -17,6 +17,7 @@ ALL_ONES = tl.constexpr(MASK64)
 # Chosen by instruction counts, not on a GPU: 16 indices a thread spread the cost of deriving the round keys.
 BLOCK = 1024
 BLOCK_WARPS = 2
+STRIDED_BLOCK = 512  # each lane has its own keys, and eight lanes a thread would spill
 
 
 @triton.jit
@@ -136,7 +137,7 @@ def _strided_kernel(
 
 def strided(out: torch.Tensor, span: Span, cut: Slice, inner: Network, outer: Network) -> None:
     """The strided-slice shuffle that `Slice` describes, at each place of the span."""
-    launch(_strided_kernel, blocks(len(out), BLOCK), out, len(out), *span, *cut, *inner, *outer, BLOCK)
+    launch(_strided_kernel, blocks(len(out), STRIDED_BLOCK), out, len(out), *span, *cut, *inner, *outer, STRIDED_BLOCK)
 
 
 @kernel

@@ -1,0 +1,66 @@
+"""Where the kernel tests run.
+
+With a GPU they run on it. Without one they run on CPU tensors: compiled, under a PTX simulator if one has set
+PTXSIM, and otherwise in Triton's interpreter.
+"""
+
+import importlib.util
+import os
+
+import pytest
+import torch
+
+HAS_GPU = torch.cuda.is_available()
+HAS_TRITON = importlib.util.find_spec("triton") is not None
+
+if not HAS_GPU:
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # before anything imports Triton
+for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"):
+    os.environ.pop(name, None)
+
+if importlib.util.find_spec("hypothesis"):
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "seeded",
+        derandomize=True,
+        deadline=None,
+        database=None,
+        max_examples=60,
+        suppress_health_check=list(HealthCheck),
+    )
+    settings.load_profile("seeded")
+
+TRITON_ON_CPU = pytest.param(
+    "triton",
+    marks=[pytest.mark.kernels, pytest.mark.skipif(HAS_GPU or not HAS_TRITON, reason="no Triton, or a GPU runs it")],
+)
+TRITON_ON_GPU = pytest.param("cuda", marks=[pytest.mark.kernels, pytest.mark.gpu])
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("no CUDA device")
+
+
+def select(name, monkeypatch):
+    monkeypatch.setenv("GPUSAMPLE_BACKEND", "cpu" if name == "numba" else "triton")
+    return torch.device("cuda", 0) if name == "cuda" else torch.device("cpu")
+
+
+@pytest.fixture(params=["numba", TRITON_ON_CPU, TRITON_ON_GPU])
+def device(request, monkeypatch):
+    """Sends all work to one backend, with no fallback, and gives the device of its tensors."""
+    return select(request.param, monkeypatch)
+
+
+@pytest.fixture(params=[TRITON_ON_CPU, TRITON_ON_GPU])
+def triton_device(request, monkeypatch):
+    return select(request.param, monkeypatch)
+
+
+@pytest.fixture
+def kernels(device):
+    from gpusample import backend
+
+    return backend.cpu_kernels() if backend.mode() == "cpu" else backend.triton_kernels(device)

@@ -1,0 +1,52 @@
+"""What only the compiler shows."""
+
+import json
+import os
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from support import ROOT, python
+
+import gpusample as gs
+
+pytest.importorskip("triton")
+
+simulated = pytest.mark.skipif(os.environ.get("PTXSIM") != "1", reason="needs a PTX simulator to count instructions")
+
+
+@pytest.mark.parametrize("target", ["80", "90", "100", "gfx942"])
+def test_every_kernel_compiles_without_spills_or_inexact_arithmetic(target):
+    reports = json.loads(python(Path(__file__).with_name("compile_all.py"), target, TRITON_INTERPRET=0).stdout)
+    source = "".join(path.read_text() for path in (ROOT / "kernels/gpusample_kernels/gpu").glob("*.py"))
+    assert {report["kernel"] for report in reports} == set(re.findall(r"@kernel\ndef (\w+)", source))
+    assert [report for report in reports if report["spills"] or report["inexact"]] == []
+    assert target == "gfx942" or all(report["wide_stores"] for report in reports if report["kernel"] == "_block_kernel")
+
+
+def block_rows():
+    import ptxsim
+
+    return [row for row in ptxsim.statistics() if row["kernel"].endswith("._block_kernel")]
+
+
+@simulated
+def test_a_permutation_takes_at_most_90_instructions_an_index(triton_device):
+    p, count = gs.Permutation(10**9), 2**20
+    p.block(0, 1)
+    before = sum(row["thread_instructions"] for row in block_rows())
+    p.block(5 * 10**8, count)
+    each = (sum(row["thread_instructions"] for row in block_rows()) - before) / count
+    print(f"{each:.1f} executed instructions an index")
+    assert 60 < each <= 90
+    assert not any(row["stack_bytes"] for row in block_rows())
+
+
+@simulated
+def test_no_size_seed_or_position_recompiles(triton_device):
+    gs.Permutation(100).block(0, 3)
+    before = len(block_rows())
+    for n, seed, start, count, step in [(1, 1, 0, 1, 1), (2**31, 2**63, 16, 16, 16), (2**62, 0, 2**32, 1025, -1)]:
+        gs.Permutation(n, seed).block(start, count, step, out=torch.empty(count, dtype=torch.int64))
+    assert len(block_rows()) == before

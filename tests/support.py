@@ -1,0 +1,72 @@
+"""Helpers that several test files use."""
+
+import itertools
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import gpusample as gs
+
+ROOT = Path(__file__).parents[1]
+
+# A correct sampler passes one statistic with this many standard deviations but for 1 seed in 1.7 million.
+SIGMAS = 5
+
+WEIGHTS = [0.5, 0, 3, 1, 1, 7, 0.25, 2, 2, 1, 4] * 3 + [1, 1, 1, 1]
+
+# Every kind of sampler, with 37 items and 30 samples an epoch, for the suite that they all pass.
+SAMPLERS = {
+    "shuffle": lambda **common: gs.RandomSampler(37, num_samples=30, **common),
+    "passes": lambda **common: gs.RandomSampler(7, num_samples=30, **common),
+    "sequence": lambda **common: gs.RandomSampler(30, shuffle=False, **common),
+    "replacement": lambda **common: gs.RandomSampler(37, True, 30, **common),
+    "distributed": lambda **common: gs.DistributedSampler(30, **common),
+    "alias": lambda **common: gs.WeightedRandomSampler(WEIGHTS, 30, **common),
+    "race": lambda **common: gs.WeightedRandomSampler(WEIGHTS, 30, False, **common),
+    "ranges": lambda **common: gs.WeightedRandomSampler.from_ranges([30, 7], [1, 3], 30, **common),
+    "mixture": lambda **common: gs.MixtureSampler([16, 16, 5], [3, 2, 1], num_samples=30, **common),
+}
+
+
+def take(iterable, count):
+    return list(itertools.islice(iterable, count))
+
+
+def interleave(parts):
+    """The global sequence that the ranks' parts came from."""
+    return [x for step in itertools.zip_longest(*parts) for x in step if x is not None]
+
+
+def environment(**changes):
+    """For a child process that finds the project, installed or not, and whose ranks talk over loopback."""
+    path = os.pathsep.join(filter(None, [str(ROOT), str(ROOT / "kernels"), os.environ.get("PYTHONPATH")]))
+    loopback = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0", "MASTER_ADDR": "127.0.0.1"}
+    quiet = {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
+    return os.environ | loopback | quiet | {"PYTHONPATH": path} | {k: str(v) for k, v in changes.items()}
+
+
+def python(*arguments, check=True, timeout=240, cwd=None, preexec_fn=None, **changes):
+    """Run Python with a hard time limit. Nothing that it started outlives it."""
+    command = [sys.executable, *map(str, arguments)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    options = {"env": environment(**changes), "cwd": cwd, "preexec_fn": preexec_fn, "start_new_session": True}
+    with subprocess.Popen(command, **pipes, **options) as child:
+        try:
+            out, err = child.communicate(timeout=timeout)
+        except subprocess.TimeoutExpired:
+            child.terminate()  # torchrun stops its ranks
+            try:
+                child.wait(20)
+            finally:
+                os.killpg(child.pid, signal.SIGKILL)
+            raise
+    assert not check or child.returncode == 0, f"{out[-3000:]}\n{err[-6000:]}"
+    return subprocess.CompletedProcess(command, child.returncode, out, err)
+
+
+def torchrun(ranks, *arguments, **options):
+    """Real processes on the CPU, on a free loopback port."""
+    launch = ["--nproc-per-node", ranks, "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    return python("-m", "torch.distributed.run", *launch, *arguments, CUDA_VISIBLE_DEVICES="", **options)

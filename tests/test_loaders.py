@@ -1,0 +1,190 @@
+import copy
+
+import pytest
+import torch
+from support import SAMPLERS, interleave, take
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+import gpusample as gs
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(set_vital|pin_memory|worker processes)")
+
+DATA = range(37)
+WORKERS = {"none": {}, "forked": {"num_workers": 2}, "persistent": {"num_workers": 2, "persistent_workers": True}}
+
+
+def lists(loader, count=None):
+    return [(batch[0] if isinstance(batch, tuple) else batch).tolist() for batch in take(loader, count)]
+
+
+def build(stack, workers="none", batched=False, drop_last=False, kind="shuffle", seed=1):
+    sampler = SAMPLERS[kind](seed=seed)
+    if stack == "tensor":
+        return gs.TensorLoader(torch.arange(37), batch_size=4, sampler=sampler, drop_last=drop_last), sampler
+    loader = gs.DataLoader if stack == "gpusample" else StatefulDataLoader
+    if batched:
+        return loader(DATA, batch_sampler=gs.BatchSampler(sampler, 4, drop_last), **WORKERS[workers]), sampler
+    return loader(DATA, batch_size=4, sampler=sampler, drop_last=drop_last, **WORKERS[workers]), sampler
+
+
+def expected_epochs(drop_last, kind="shuffle"):
+    batches = torch.utils.data.BatchSampler(SAMPLERS[kind](seed=1), 4, drop_last)
+    return [list(batches) for _ in range(3)]
+
+
+STACKS = [
+    (stack, workers, batched)
+    for stack in ("gpusample", "torchdata")
+    for workers in WORKERS
+    for batched in (False, True)
+]
+
+
+@pytest.mark.parametrize(("stack", "workers", "batched"), [*STACKS, ("tensor", "none", False)])
+@pytest.mark.parametrize("drop_last", [False, True])
+def test_every_checkpoint_moment_resumes_exactly(stack, workers, batched, drop_last):
+    _, first, second = expected_epochs(drop_last)
+    loader, sampler = build(stack, workers, batched, drop_last)
+    sampler.set_epoch(1)
+    start = copy.deepcopy(loader.state_dict())
+    during = [copy.deepcopy(loader.state_dict()) for _ in loader]
+    after = copy.deepcopy(loader.state_dict())
+    sampler.set_epoch(2)
+    moments = {  # the state, the epoch that the resumed loop sets, and that epoch's batches
+        "at the start": (start, 1, first),
+        "mid-epoch": (during[2], 1, first[3:]),
+        "at the last batch, in the same epoch": (during[-1], 1, []),
+        "at the last batch, in the next": (during[-1], 2, second),
+        "after the loop": (after, 2, second),
+        "after the loop and set_epoch": (loader.state_dict(), 2, second),
+    }
+    for moment, (state, epoch, batches) in moments.items():
+        for use_set_epoch in (True, False):
+            resumed, sampler = build(stack, workers, batched, drop_last, seed=9)
+            resumed.load_state_dict(copy.deepcopy(state))
+            if use_set_epoch:
+                sampler.set_epoch(epoch)
+                assert lists(resumed) == batches, moment
+                sampler.set_epoch(2)
+                assert lists(resumed) == second, moment
+            else:  # then only the stream of batches is promised
+                wanted = batches if epoch == 2 else batches + second
+                assert (lists(resumed) + lists(resumed))[: len(wanted)] == wanted, moment
+
+
+@pytest.mark.parametrize("stack", ["gpusample", "torchdata", "tensor"])
+@pytest.mark.parametrize("kind", SAMPLERS)
+def test_every_sampler_resumes_twice_in_a_row(stack, kind):
+    seen, state = [], None
+    for count in (2, 3, None):
+        loader, _ = build(stack, "forked", kind=kind, seed=9 if state else 1)
+        if state:
+            loader.load_state_dict(state)
+        seen += lists(loader, count)
+        state = loader.state_dict()
+    assert seen == expected_epochs(False, kind)[0]
+
+
+def test_torchdata_resumes_far_into_a_run_without_replaying():
+    def make():
+        return StatefulDataLoader(range(10**12), batch_size=4, sampler=gs.RandomSampler(10**12, seed=0))
+
+    loader, resumed = make(), make()
+    loader.sampler.seek(4 * 10**9)
+    take(loader, 1)
+    resumed.load_state_dict(loader.state_dict())
+    assert lists(resumed, 1) == [gs.Permutation(10**12).block(4 * 10**9 + 4, 4).tolist()]
+
+
+@pytest.mark.parametrize("workers", WORKERS)
+def test_a_peek_does_no_harm_even_if_workers_prefetch_the_whole_epoch(workers):
+    loader = gs.DataLoader(range(6), 2, shuffle=True, seed=1, **WORKERS[workers])
+    next(iter(loader))
+    assert loader.state_dict()["position"] == 2
+    assert torch.cat(list(loader)).equal(gs.randperm(6, seed=1))
+
+
+@pytest.mark.parametrize("workers", WORKERS)
+def test_the_loader_starts_late(workers):
+    loader, _ = build("gpusample", workers)
+    iterator = iter(loader)
+    loader.set_epoch(2)
+    assert lists(iterator) == expected_epochs(False)[2]
+
+
+def test_every_way_to_give_the_loader_a_sampler_counts_delivered_samples():
+    def sampler():
+        return gs.RandomSampler(37, seed=1)
+
+    order, data = gs.randperm(37, seed=1), torch.arange(37)
+    for loader in (
+        gs.DataLoader(data, 4, True, seed=1),
+        gs.DataLoader(data, None, sampler=sampler()),
+        gs.DataLoader(data, None, sampler=gs.BatchSampler(sampler(), 4, output="tensor"), num_workers=1),
+        gs.DataLoader(data, batch_sampler=torch.utils.data.BatchSampler(sampler(), 4, False)),
+        gs.DataLoader(data, batch_sampler=gs.BatchSampler(sampler(), 4, output="numpy"), num_workers=1),
+    ):
+        seen = torch.hstack(take(loader, 2))
+        assert seen.equal(order[: loader.state_dict()["position"]])
+        assert len(loader) == -(-37 // (len(seen) // 2))
+
+
+def test_the_loader_is_seeded_by_a_generator_and_unshuffled_by_default():
+    loader = gs.DataLoader(DATA, 37, True, generator=torch.Generator().manual_seed(3))
+    assert next(iter(loader)).equal(gs.randperm(37, generator=torch.Generator().manual_seed(3)))
+    assert lists(gs.DataLoader(range(3), 2)) == [[0, 1], [2]]
+    assert gs.DataLoader(DATA, sampler=gs.RandomSampler(37, endless=True))
+
+
+def test_a_batch_that_fails_to_load_is_not_counted():
+    loader = gs.DataLoader([0, 1, None, 3], 2)
+    with pytest.raises(TypeError):
+        list(loader)
+    assert loader.state_dict()["position"] == 2
+
+
+def test_a_tensor_loader_gathers_the_same_rows_of_each_tensor(device):
+    x, y = torch.arange(74.0, device=device).view(2, 37).T, torch.arange(37, device=device)
+    loader = gs.TensorLoader(x, y, batch_size=8, shuffle=True, seed=1)
+    batches = list(loader)
+    order = gs.randperm(37, seed=1, device=device)
+    assert [len(rows) for rows, _ in batches] == [8, 8, 8, 8, 5]
+    assert torch.cat([rows for rows, _ in batches]).equal(x[order])
+    assert torch.cat([labels for _, labels in batches]).equal(order)
+    assert len(loader) == 5
+
+
+def test_a_tensor_loader_shards():
+    def part(rank):
+        sampler = gs.RandomSampler(37, seed=1, rank=rank, num_replicas=3, pad=False)
+        return torch.cat([batch for (batch,) in gs.TensorLoader(torch.arange(37), batch_size=5, sampler=sampler)])
+
+    assert interleave([part(rank).tolist() for rank in range(3)]) == gs.randperm(37, seed=1).tolist()
+
+
+X, S = torch.ones(3), gs.RandomSampler(3)
+BAD = [
+    ("IterableDataset", lambda: gs.DataLoader(torch.utils.data.ChainDataset([]))),
+    ("in_order", lambda: gs.DataLoader(X, in_order=False)),
+    ("sampler must be a gpusample", lambda: gs.DataLoader(X, sampler=[0, 1])),
+    ("batch_sampler must be", lambda: gs.DataLoader(X, batch_sampler=[[0, 1]])),
+    (
+        "sampler must be a gpusample",
+        lambda: gs.DataLoader(X, batch_sampler=torch.utils.data.BatchSampler([0], 1, False)),
+    ),
+    ("shuffle=True", lambda: gs.DataLoader(X, shuffle=True, sampler=S)),
+    ("seed=1", lambda: gs.DataLoader(X, sampler=S, seed=1)),
+    ("seed=1", lambda: gs.DataLoader(X, batch_sampler=gs.BatchSampler(S, 1), seed=1)),
+    ("tensors is empty", lambda: gs.TensorLoader(batch_size=1)),
+    (r"tensors\[1\] has 2 rows", lambda: gs.TensorLoader(X, X[:2], batch_size=1)),
+    (r"tensors\[1\] is on meta", lambda: gs.TensorLoader(X, X.to("meta"), batch_size=1)),
+    (r"tensors\[0\] must be a tensor", lambda: gs.TensorLoader([1], batch_size=1)),
+    ("draws from 3 items", lambda: gs.TensorLoader(X[:2], batch_size=1, sampler=S)),
+    ("batch_size", lambda: gs.TensorLoader(X, batch_size=0)),
+]
+
+
+@pytest.mark.parametrize(("message", "call"), BAD, ids=[f"{i}-{row[0]}" for i, row in enumerate(BAD)])
+def test_what_cannot_be_exact_is_refused(message, call):
+    with pytest.raises((TypeError, ValueError), match=message):
+        call()

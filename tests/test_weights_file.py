@@ -1,0 +1,145 @@
+"""Weights files as people save them give the right values, or an error that names the line."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+from gpusample.cli.weights_file import read_weights
+
+VALUES = [0.5, 2.0, 1250.25, 0.0]
+PLAIN = "0.5\n2\n1250.25\n0\n"
+TABLE = "name,weight\ncafé,0.5\nb,2\nc,1250.25\nd,0\n"
+GERMAN = TABLE.replace(",", ";").replace(".", ",")
+
+
+def read(tmp_path, content, **options):
+    path = tmp_path / "w.csv"
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return read_weights(str(path), **options).tolist()
+
+
+GOOD = {
+    "no header": PLAIN,
+    "header": "weight\n" + PLAIN,
+    "another header": "p\n" + PLAIN,
+    "savetxt": "# weight\n5.0e-01\n2.0e+00\n1.25025e+03\n0.0e+00\n",
+    "title": "Sample weights for run 7\nweight\n" + PLAIN,
+    "title, blank line": "Weights, exported 2024-05-01\n\n" + TABLE,
+    "padded title": "My weights,\n,\n" + TABLE,
+    "table": TABLE,
+    "only numeric column": TABLE.replace("weight", "score"),
+    "no header, two columns": TABLE.partition("\n")[2],
+    "bom, no header": PLAIN.encode("utf-8-sig"),
+    "crlf": TABLE.replace("\n", "\r\n"),
+    "cr": TABLE.replace("\n", "\r"),
+    "utf-16 with tabs": TABLE.replace(",", "\t").encode("utf-16"),
+    "windows-1252": TABLE.encode("cp1252"),
+    "blank last lines": PLAIN + "\n \r\n\n",
+    "empty last rows": TABLE + ",\n,\n\n",
+    "no final newline": PLAIN.rstrip(),
+    "decimal commas": GERMAN,
+    "excel's hint": "sep=;\n" + GERMAN,
+    "german thousands": GERMAN.replace("1250", "1.250"),
+    "english thousands": TABLE.replace("1250.25", '"1,250.25"'),
+    "one column of decimal commas": "weight\n" + PLAIN.replace(".", ","),
+    "quoted decimal commas": '"0,5"\n"2"\n"1250,25"\n"0"\n',
+    "quoted text": TABLE.replace("b,", '"b, the\nsecond",'),
+    "spaces": "name   weight\n a  0.5\nb 2 \nc 1250.25\nd 0\n",
+    "spaces after commas": TABLE.replace(",", ", "),
+    "pandas index": pd.DataFrame({"weight": VALUES}).to_csv(),
+}
+
+
+@pytest.mark.parametrize("form", GOOD)
+def test_a_saved_form_gives_the_same_values(tmp_path, form):
+    assert read(tmp_path, GOOD[form]) == VALUES
+
+
+@pytest.mark.parametrize(
+    ("content", "options"),
+    [
+        ("id,2023,loss\n1,9,0.5\n2,9,2\n3,9,1250.25\n4,9,0\n", {"column": "Loss"}),
+        ("1,0.5\n2,2\n3,1250.25\n4,0\n", {"column": "2"}),
+        (PLAIN.replace(".", ","), {"decimal": ","}),
+        (pd.Series(VALUES).to_csv(index=False), {"skip_lines": 1}),
+        (pd.Series(VALUES).to_csv(), {"column": "2"}),
+    ],
+)
+def test_an_option_settles_what_is_unclear(tmp_path, content, options):
+    assert read(tmp_path, content, **options) == VALUES
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("1\n\n2\n", "line 2: the weight is missing"),
+        ("\n1\n2\n", "line 1"),
+        ("weight\n\n1\n2\n", "line 2"),
+        ("NA\n1\n2\n", "line 1"),
+        ("weight\nnan\n1\n", "line 2"),
+        ("weight\noops\n1\n", "line 2"),
+        ("0.5x\n1\n2\n", "line 1"),
+        ('weight\n1\n2\n""\n', "line 4: the weight is missing"),
+        ("1\n2\nnan\n", "line 3: 'nan' is not a weight"),
+        ("1\n-2\n", "line 2: '-2' is not a weight"),
+        ("1\n2\n5%\n", "line 3"),
+        ("name,weight\na,\nb,2\nc,3\n", "line 2"),
+        ("a,\nb,2\nc,3\n", "line 1"),
+        ("name,weight\na\nb,2\nc,3\n", "line 2"),
+        ("name,weight\n\nb,2\nc,3\n", "line 2"),
+        (TABLE.replace("b,2", "b,"), "line 3: the weight is missing"),
+        (TABLE.replace("b,2", "b,x,2"), "line 3: has 3 columns, not 2"),
+        (TABLE + "Total,1252.75\n", "line 6: looks like a total"),
+        ('weight,name\n1,a\n2,"b\n3,c\n4,d\n', "line 3"),
+        ('weight,name\n1,a\n2,"b\n3,c\n4,"d"\n5,e\n6,f\n', "line 3"),
+        ("id,loss\n7,0.5\n9,0.25\n", "line 1: .*'id', 'loss'.*--column"),
+        ("id,name\n1,cat\n2,dog\n", "--column"),
+        ("0,5\n1,25\n", "--decimal ,"),
+        ('weight\n"1,250"\n3\n', "line 2: '1,250' could have decimals or thousands"),
+        ("name;weight\na;1.250\nb;3\n", "line 2: '1.250' could have"),
+        ("name;weight\na;0,5\nb;1.250\n", "line 2: '0,5' has a comma, while"),
+        (pd.Series(VALUES).to_csv(index=False), "line 1: .*--skip-lines"),
+        ("", "empty"),
+        ("weight\n", "no row of numbers"),
+        (b"PK\x03\x04", "workbook"),
+    ],
+)
+def test_what_is_missing_or_ambiguous_is_an_error(tmp_path, content, message):
+    with pytest.raises(ValueError, match=f"w.csv.*{message}"):
+        read(tmp_path, content)
+
+
+def test_a_long_file_is_read_whole_and_its_errors_find_their_line(tmp_path):
+    rows = [f'"two\nlines";{i}' if i == 3 else f"item;{i}" for i in range(5000)]
+    assert read(tmp_path, "\n".join(["name;weight", *rows, "last;0,5"])) == [*range(5000), 0.5]
+    for bad in ("x;", "x;y", "", "x;1;2"):
+        with pytest.raises(ValueError, match="line 4003"):
+            read(tmp_path, "\n".join(["name;weight", *rows[:4000], bad, *rows[4000:]]))
+
+
+def test_an_unknown_column_lists_the_known_ones(tmp_path):
+    with pytest.raises(ValueError, match="'name', 'weight', and no columns are named 'w'"):
+        read(tmp_path, TABLE, column="w")
+
+
+def test_npy_is_mapped_and_pt_holds_a_tensor_or_a_dict(tmp_path):
+    np.save(tmp_path / "w.npy", VALUES)
+    torch.save(torch.tensor(VALUES), tmp_path / "w.pt")
+    torch.save({"a": torch.ones(1), "b": torch.tensor(VALUES)}, tmp_path / "d.pt")
+    mapped = read_weights(str(tmp_path / "w.npy"))
+    assert isinstance(mapped, np.memmap)
+    assert mapped.tolist() == read_weights(str(tmp_path / "w.pt")).tolist() == VALUES
+    assert read_weights(str(tmp_path / "d.pt"), "b").tolist() == VALUES
+    with pytest.raises(ValueError, match="a, b; choose one with --column"):
+        read_weights(str(tmp_path / "d.pt"))
+
+
+def test_pickles_and_truncated_files_are_refused(tmp_path):
+    torch.save(pd.Series(VALUES), tmp_path / "object.pt")
+    np.save(tmp_path / "object.npy", np.array([{}]))
+    np.save(tmp_path / "cut.npy", VALUES)
+    (tmp_path / "cut.npy").write_bytes((tmp_path / "cut.npy").read_bytes()[:-3])
+    for name in ("object.pt", "object.npy", "cut.npy"):
+        with pytest.raises(ValueError, match=name):
+            read_weights(str(tmp_path / name))
