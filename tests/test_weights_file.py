@@ -41,6 +41,7 @@ GOOD = {
     "decimal commas": GERMAN,
     "excel's hint": "sep=;\n" + GERMAN,
     "german thousands": GERMAN.replace("1250", "1.250"),
+    "french thousands": GERMAN.replace("1250", "1\xa0250"),
     "english thousands": TABLE.replace("1250.25", '"1,250.25"'),
     "one column of decimal commas": "weight\n" + PLAIN.replace(".", ","),
     "quoted decimal commas": '"0,5"\n"2"\n"1250,25"\n"0"\n',

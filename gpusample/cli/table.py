@@ -100,6 +100,8 @@ def _decimal_mark(chunks: list[str], delimiter: str) -> str:
 
 def _numbers(chunk: str, mark: str, first: int) -> np.ndarray:
     text, group = chunk, "." if mark == "," else ","
+    if not text.isascii():  # French spreadsheets group thousands with no-break spaces
+        text = re.sub(r"(?<=\d)[\xa0\u202f](?=\d{3}(?!\d))", "", text)
     if group in text:  # take out the separators that group thousands. Any other makes its cell fail below
         grouped = rf"^ *[1-9]\d{{0,2}}([{group}]\d{{3}})+(?=[{mark}]|\s*$)"
         text = re.sub(grouped, lambda match: match[0].replace(group, ""), text, flags=re.M).replace(group, "?")

@@ -1,0 +1,41 @@
+PYTHON ?= python3
+OUT ?= results
+DEVICE ?= cuda
+BIN := .venv/bin
+
+.PHONY: demo test lint bench gpu-check
+
+demo: .venv/.base
+	$(BIN)/python examples/demo.py
+
+test: .venv/.test
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal
+
+lint: .venv/.lint .venv/.test .venv/.bench
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/.bench
+	$(BIN)/python -m bench --out "$(OUT)"
+
+# Uses $(PYTHON)'s own packages and installs nothing. Every step runs, and any that fails fails the whole.
+gpu-check: export PYTHONPATH := $(CURDIR):$(CURDIR)/kernels$(if $(PYTHONPATH),:$(PYTHONPATH))
+gpu-check: export PYTHONUNBUFFERED := 1
+gpu-check: SHELL := bash
+gpu-check:
+	mkdir -p "$(OUT)"; set -o pipefail; failed=0; \
+	$(PYTHON) -m pytest -q -m gpu tests/kernel tests/test_gpu.py tests/test_samplers.py 2>&1 | tee "$(OUT)/tests.txt" || failed=1; \
+	$(PYTHON) -m gpusample doctor --device $(DEVICE) --json | tee "$(OUT)/doctor.json" || failed=1; \
+	$(PYTHON) -m bench --quick --out "$(OUT)" || failed=1; \
+	exit $$failed
+
+.venv/.base: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q torch==2.13.0
+	$(BIN)/pip install -q torch==2.13.0 -e .
+	touch $@
+
+.venv/.%: .venv/.base
+	$(BIN)/pip install -q torch==2.13.0 -e ".[$*]"
+	touch $@

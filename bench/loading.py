@@ -1,0 +1,124 @@
+"""Jobs that iterate."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch.utils import data
+
+import gpusample as gs
+
+from .harness import CPU, Prefix, Run
+
+
+def last(iterable: Iterable[Any]) -> Any:
+    for item in iterable:  # noqa: B007  a plain loop, as a caller would write
+        pass
+    return item
+
+
+def _iteration(run: Run, device: torch.device, n: int) -> None:
+    ours, theirs = gs.RandomSampler(n, seed=1, device=device), data.RandomSampler(range(n))
+    peers: dict[str, Any] = {"torch RandomSampler": lambda: last(theirs)}
+    if device == CPU and run.has("grain"):
+        import grain
+
+        shuffled = grain.MapDataset.range(n).shuffle(seed=1)
+        peers["Grain shuffle"] = Prefix(lambda: last(shuffled[i] for i in range(1000)), n / 1000)
+    limits = {"range": lambda: last(range(n))}
+    run.compare("iterating a sampler", n, device, lambda: last(ours), peers, lambda index: 0 <= index < n, limits)
+
+
+def iteration(run: Run) -> None:
+    for device, n in run.cases(10**3, 10**7):
+        _iteration(run, device, n)
+
+
+def _loaders(run: Run, device: torch.device, n: int) -> None:
+    def epoch(loader: Iterable[Any]) -> Callable[[], int]:
+        return lambda: sum(len(batch) if isinstance(batch, torch.Tensor) else len(batch[0]) for batch in loader)
+
+    items: Any = range(n)
+    ours = gs.DataLoader(items, 256, sampler=gs.RandomSampler(n, seed=1, device=device))
+    peers = {"torch DataLoader": epoch(data.DataLoader(items, 256, shuffle=True))}
+    if run.has("torchdata"):
+        from torchdata.stateful_dataloader import StatefulDataLoader
+
+        peers["torchdata StatefulDataLoader"] = epoch(StatefulDataLoader(items, 256, shuffle=True))
+    run.compare("DataLoader epoch, batches of 256 ints", n, device, epoch(ours), peers, lambda seen: seen == n)
+
+    rows = torch.rand(n, 32, device=device)
+    peers = {"torch DataLoader": epoch(data.DataLoader(data.TensorDataset(rows), 1024, shuffle=True))}
+    resident = epoch(gs.TensorLoader(rows, batch_size=1024, shuffle=True, seed=1))
+    run.compare("TensorLoader epoch, batches of 1,024 x 32 floats", n, device, resident, peers, lambda seen: seen == n)
+
+
+def loaders(run: Run) -> None:
+    for device, n in run.cases(10**5 if run.quick else 10**6):
+        _loaders(run, device, n)
+
+
+def _first(run: Run, job: str, device: torch.device, n: int, make: Callable[[], Any], peers: dict[str, Any]) -> None:
+    def resumed() -> int:
+        sampler = make()
+        sampler.load_state_dict(state)
+        return next(iter(sampler))
+
+    state = make().state_dict() | {"epoch": 3, "position": n - n // 3}
+    run.compare(f"first index{job}", n, device, lambda: next(iter(make())), peers, lambda index: 0 <= index < n)
+    run.compare(f"resume{job}", n, device, resumed, {}, lambda index: 0 <= index < n)
+
+
+def _starts(run: Run, device: torch.device, n: int) -> None:
+    peers: dict[str, Any] = (
+        {"torch RandomSampler": lambda: next(iter(data.RandomSampler(range(n))))} if n <= 10**7 else {}
+    )
+    if n < 2**32 and run.has("grain"):
+        import grain
+
+        peers["Grain shuffle"] = lambda: grain.MapDataset.range(n).shuffle(seed=1)[0]
+    _first(run, "", device, n, lambda: gs.RandomSampler(n, seed=1, device=device), peers)
+    if n == 10**12:
+        sizes = [n // 10**4 + 2 * i - 9999 for i in range(10**4)]
+        _first(run, ", mixture of 10,000", device, n, lambda: gs.MixtureSampler(sizes, alpha=0.7, device=device), {})
+        ranges = gs.WeightedRandomSampler.from_ranges
+        _first(run, ", 10 weighted ranges", device, n, lambda: ranges([n // 10] * 10, range(10), device=device), {})
+
+
+def starts(run: Run) -> None:
+    for device, n in run.cases(10**3, 10**7, 10**9, 10**12):
+        _starts(run, device, n)
+
+
+def _resume(run: Run, step: int) -> None:
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    def resumer(make: Callable[[], Any], replay: int) -> Callable[[], Any]:
+        def resumed() -> Any:
+            loader = make()
+            loader.load_state_dict(state)
+            return next(iter(loader))
+
+        loader = make()
+        if not replay:
+            loader.sampler.seek(4 * (step - 1))
+        last(zip(range(replay or 1), loader, strict=False))
+        state = loader.state_dict()
+        return resumed
+
+    items: Any = range(10**7 if step < 10**7 else 10**12)
+    peers = {
+        "torchdata with gpusample's sampler": resumer(
+            lambda: StatefulDataLoader(items, 4, sampler=gs.RandomSampler(items, seed=1, device=CPU)), 0
+        )
+    }
+    if step < 10**7:  # its sampler lists the epoch
+        peers["torchdata with its own"] = resumer(lambda: StatefulDataLoader(items, 4, shuffle=True), step)
+    ours = resumer(lambda: gs.DataLoader(items, 4, sampler=gs.RandomSampler(items, seed=1, device=CPU)), 0)
+    run.compare("DataLoader resume at step n", step, CPU, ours, peers, lambda batch: len(batch) == 4)
+
+
+def resume(run: Run) -> None:
+    if run.has("torchdata"):
+        for step in (1, 10**5, 10**9):
+            _resume(run, step)

@@ -1,0 +1,89 @@
+"""Jobs that need a fresh process: cold starts and peak memory."""
+
+import subprocess
+import sys
+import tempfile
+from os import environ
+
+from .harness import CPU, OURS, Figure, Run, figure
+
+_COLD = """
+import time, torch
+torch.zeros(1, device="{device}")
+start = time.perf_counter()
+{work}
+print(time.perf_counter() - start)
+"""
+
+# Linux only: writing 5 to clear_refs resets the peak.
+_MEMORY = """
+import collections, itertools, re, warnings, numpy as np, torch, gpusample as gs
+from pathlib import Path
+from gpusample.cli import main
+from torch.utils import data
+def megabytes(name):
+    return int(re.search(name + r":\\s*(\\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e6
+def prepare(n):
+    return {setup}
+def work(n, given):
+    {work}
+warnings.simplefilter("ignore")
+torch.set_num_threads(1)
+work(1000, prepare(1000))
+given = prepare({n})
+Path("/proc/self/clear_refs").write_text("5")
+before = megabytes("VmRSS")
+work({n}, given)
+print(max(0, megabytes("VmHWM") - before))
+"""
+
+
+def _number(code: str, **settings: str) -> float:
+    command = [sys.executable, "-c", code]
+    return float(subprocess.run(command, env=environ | settings, stdout=subprocess.PIPE, check=True).stdout)
+
+
+def cold(run: Run) -> None:
+    for device in run.devices:
+        ours = _COLD.format(
+            device=device, work=f"import gpusample; gpusample.randperm(1000, device='{device}').tolist()"
+        )
+        theirs = _COLD.format(device=device, work=f"torch.randperm(1000, device='{device}').tolist()")
+        empty, filled, peer = [], [], []
+        for _ in range(1 if run.quick else 5):
+            with tempfile.TemporaryDirectory() as cache:
+                empty.append(_number(ours, NUMBA_CACHE_DIR=cache, TRITON_CACHE_DIR=cache))
+                filled.append(_number(ours, NUMBA_CACHE_DIR=cache, TRITON_CACHE_DIR=cache))
+            peer.append(_number(theirs))
+        for name, samples in (("empty", empty), ("filled", filled)):
+            figures = {OURS: figure(samples), "torch.randperm": figure(peer)}
+            run.record(f"cold start after import torch, {name} cache", 1000, device, "s", figures)
+
+
+def _peak(n: int, work: str, setup: str = "None") -> Figure:
+    return figure([_number(_MEMORY.format(n=n, work=work, setup=setup), GPUSAMPLE_BACKEND="cpu")])
+
+
+def memory(run: Run) -> None:
+    if sys.platform != "linux":
+        return
+
+    def record(job: str, n: int, ours: str, theirs: str | None = None, setup: str = "None") -> None:
+        peer = {"torch": _peak(n, theirs, setup)} if theirs else {}
+        run.record(f"peak memory, {job}", n, CPU, "MB", {OURS: _peak(n, ours, setup), **peer})
+
+    first = "next(iter(gs.RandomSampler(n)))"
+    record("first index", 10**7, first, "next(iter(data.RandomSampler(range(n))))")
+    record("first index", 10**12, first)
+    if run.quick:
+        return
+    for replacement in (True, False):
+        job = f"sampler of float64 weights {'with' if replacement else 'without'} replacement"
+        ours = f"next(iter(gs.WeightedRandomSampler(given, n, {replacement})))"
+        setup = "torch.rand(n, dtype=torch.float64).add_(1e-9)"
+        record(job, 10**7, ours, ours.replace("gs.", "data."), setup)
+        record(job, 3 * 10**8, ours, setup=setup)
+    record("iterating every index", 10**9, "collections.deque(gs.RandomSampler(n), 0)")
+    record("abandoned iterators", 10**4, "for _ in range(n): next(iter(given))", setup="gs.RandomSampler(10**12)")
+    with tempfile.TemporaryDirectory() as folder:
+        record("generate", 10**9, f"assert main(['generate', str(n), '--force', '-o', {folder!r} + '/a.npy']) == 0")
