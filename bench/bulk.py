@@ -46,7 +46,7 @@ def permutation(run: Run) -> None:
         _permutation(run, device, n)
     for device, n in run.cases(10**3, 10**7):
         ours, theirs = functools.partial(gs.randperm, seed=1), torch.randperm
-        calls = [functools.partial(function, n, device=device) for function in (ours, theirs)]  # type: ignore[arg-type]
+        calls = [functools.partial(function, n, device=device) for function in (ours, theirs)]
         run.compare("permutation, allocated", n, device, calls[0], {"torch.randperm": calls[1]}, is_permutation)
     for device, n in run.cases(10**12):
         _block(run, device, n)
@@ -120,7 +120,8 @@ def _weighted(run: Run, device: torch.device, n: int, count: int, replacement: b
         mean = float(host[drawn[: count if replacement else n // 10]].mean())  # 2/3, where uniform draws give 1/2
         return len(drawn) == count and 0.58 < mean < 0.75 and (replacement or len(drawn.unique()) == count)
 
-    job = f"weighted, {'with' if replacement else 'without'} replacement, {'n' if count == n else f'n/{n // count}'} draws"
+    draws = "n" if count == n else f"n/{n // count}"
+    job = f"weighted, {'with' if replacement else 'without'} replacement, {draws} draws"
     run.compare(job, n, device, lambda: gs.multinomial(weights, count, replacement, seed=1), peers, check)
 
 

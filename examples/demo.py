@@ -36,9 +36,8 @@ def shuffle(n: int, block: int) -> None:
     torch.randperm(1000, device=device)
     theirs = seconds(lambda: torch.randperm(block, out=out))
     print(f"gpusample shuffled {n:,} indices in {ours:.2f} s: {ours / n * 1e9:.2f} ns each")
-    print(
-        f"torch shuffled {block:,} in {theirs:.2f} s: {theirs / block * 1e9:.2f} ns each, {theirs / block * n / ours:.0f}x as long"
-    )
+    print(f"torch shuffled {block:,} in {theirs:.2f} s: {theirs / block * 1e9:.2f} ns each")
+    print(f"gpusample was {theirs / block * n / ours:.0f} times as fast")
 
 
 def resume(dataset: range) -> None:

@@ -1,7 +1,7 @@
 """torchrun --nproc-per-node 2 examples/with_accelerate.py runs/accelerate"""
 
-import toy
 import torch
+import toy
 from accelerate import Accelerator
 
 import gpusample

@@ -2,9 +2,9 @@
 
 import os
 
-import toy
 import torch
 import torch.distributed as dist
+import toy
 
 import gpusample
 

@@ -3,8 +3,8 @@
 import os
 
 import lightning
-import toy
 import torch
+import toy
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 import gpusample

@@ -1,7 +1,7 @@
 """torchrun --nproc-per-node 2 examples/with_trainer.py runs/trainer"""
 
-import toy
 import torch
+import toy
 from transformers import TrainingArguments
 from transformers.trainer_utils import get_last_checkpoint
 

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from gpusample_kernels import collector_paused
+
 Device = torch.device | str | int
 Kernels = Any  # the module gpusample_kernels.cpu or its twin gpusample_kernels.gpu
 
@@ -77,11 +79,18 @@ def automatic() -> torch.device:
     return CPU if mode() == "cpu" or cuda_obstacle() else with_index(torch.device("cuda"))
 
 
+def near(*devices: torch.device) -> Place | None:
+    """What "auto" means for data that is on these devices or wanted there: the first usable GPU among them."""
+    gpu = next((device for device in devices if device.type == "cuda"), None)
+    return None if gpu is None or mode() == "cpu" or cuda_obstacle() else Place(gpu, chosen=True)
+
+
 def place(device: Device) -> Place:
     return Place(automatic(), chosen=True) if device == "auto" else Place(with_index(named(device)))
 
 
 @functools.cache
+@collector_paused()
 def cpu_kernels() -> Kernels:
     return importlib.import_module("gpusample_kernels.cpu")
 

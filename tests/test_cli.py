@@ -15,12 +15,12 @@ import types
 
 import numpy as np
 import pytest
-from support import environment, interleave, python, torchrun
 
 import gpusample as gs
 from gpusample import cli
 from gpusample.cli import index_file
 from gpusample_kernels import cpu
+from support import environment, interleave, python, torchrun
 
 
 @pytest.fixture(autouse=True)

@@ -6,11 +6,11 @@ import warnings
 
 import pytest
 import torch
-from support import python, take
 
 import gpusample as gs
 from gpusample import backend, dispatch, feed, selfcheck, transfer
 from gpusample_kernels import cpu
+from support import python, take
 
 GPU = torch.device("cuda", 0)
 

@@ -3,9 +3,9 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from support import python
 
 import gpusample as gs
+from support import python
 
 
 def test_a_permutation_indexes_like_a_list():

@@ -6,9 +6,9 @@ import pickle
 
 import pytest
 import torch
-from support import SAMPLERS, take
 
 import gpusample as gs
+from support import SAMPLERS, take
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:gpusample computes")]
 

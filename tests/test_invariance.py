@@ -3,14 +3,14 @@
 import itertools
 
 import numpy as np
-import reference
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import SAMPLERS, interleave
 
 import gpusample as gs
+import reference
 from gpusample.orders.weights import powers
+from support import SAMPLERS, interleave
 
 SEEDS = st.integers(0, 2**64 - 1)
 EPOCHS = st.integers(0, 2**40)

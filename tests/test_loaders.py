@@ -2,10 +2,10 @@ import copy
 
 import pytest
 import torch
-from support import SAMPLERS, interleave, take
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import gpusample as gs
+from support import SAMPLERS, interleave, take
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(set_vital|pin_memory|worker processes)")
 

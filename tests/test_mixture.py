@@ -4,10 +4,10 @@ from fractions import Fraction
 import numpy as np
 import pytest
 import torch
-from support import SIGMAS, take
 
 import gpusample as gs
 from bench.quality import binomial, chi_square
+from support import SIGMAS, take
 
 RANDOM = np.random.default_rng(0)
 

@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 import torch
-from support import SIGMAS
 
 import gpusample as gs
 from bench import quality
 from gpusample.orders.permutation import network
+from support import SIGMAS
 
 FOUR_ROUNDS, SIX_ROUNDS = 2, 3
 

@@ -11,10 +11,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from support import SAMPLERS, SIGMAS, WEIGHTS, interleave, take
 
 import gpusample as gs
 from bench.quality import chi_square
+from support import SAMPLERS, SIGMAS, WEIGHTS, interleave, take
 
 
 @pytest.fixture(params=SAMPLERS)

@@ -6,9 +6,9 @@ import warnings
 
 import pytest
 import torch
-from support import ROOT, SAMPLERS, WEIGHTS, take
 
 import gpusample as gs
+from support import ROOT, SAMPLERS, WEIGHTS, take
 
 N = 20
 

@@ -6,9 +6,9 @@ import shutil
 
 import pytest
 import torch
-from support import ROOT, interleave, torchrun
 
 import gpusample as gs
+from support import ROOT, interleave, torchrun
 
 JOBS = ROOT / "tests/jobs"
 

@@ -5,10 +5,10 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from support import SIGMAS, take
 
 import gpusample as gs
 from bench.quality import binomial, chi_square
+from support import SIGMAS, take
 
 
 def counts(indices, size):

@@ -1,6 +1,7 @@
 """The drop-ins' files, local or remote. Every error names the file and the cause."""
 
 import json
+import os
 from typing import Any
 
 import fsspec
@@ -9,7 +10,7 @@ import numpy as np
 from ..text import as_utf8
 
 
-def read(path: str) -> bytes:
+def _read(path: str) -> bytes:
     try:
         if "://" in path:
             system, location = fsspec.core.url_to_fs(path)
@@ -22,11 +23,11 @@ def read(path: str) -> bytes:
         raise FileNotFoundError(f"{path}: no such file") from None
     except OSError as error:
         raise OSError(f"{path}: cannot be read: {error.strerror or error}") from error
-    return as_utf8(data, path)
+    return data
 
 
 def read_json(path: str) -> Any:
-    data = read(path)
+    data = as_utf8(_read(path), path)
     if not data.strip():
         raise ValueError(f"{path}: the file is empty")
     try:
@@ -39,24 +40,48 @@ def read_json(path: str) -> Any:
 _MAY_BE_BLANK = np.isin(np.arange(256), [*range(33), 0xC2, 0xE1, 0xE2, 0xE3])
 
 
+# Of a local file above this size only the line offsets are held. Its text stays in the page cache, which ranks share.
+HELD_BYTES = 2**16
+
+
+def _stamp(path: str) -> tuple[int, ...] | None:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
 class Lines:
     """A file's lines, blank ones aside. Only the lines that are asked for become strings."""
 
     def __init__(self, path: str) -> None:
-        self._data = data = read(path)
+        self._path, self._stamp, raw = path, _stamp(path), _read(path)
+        data = as_utf8(raw, path)
         codes = np.frombuffer(data, np.uint8)
-        starts = np.concatenate(([0], np.flatnonzero(codes[:-1] == 10) + 1))[: len(data)]
-        self._starts = starts = starts.astype(np.uint32 if len(data) < 2**32 else np.int64)
-        if blank := [i for i in np.flatnonzero(_MAY_BE_BLANK.take(codes.take(starts))) if not self[i]]:
-            self._starts = np.delete(starts, blank)
-        if not len(self):
+        bounds = np.concatenate(([0], np.flatnonzero(codes[:-1] == 10) + 1, [len(data)]))
+        doubtful = np.flatnonzero(_MAY_BE_BLANK.take(codes.take(bounds[:-1]))) if data else [0]
+        if blank := [i for i in doubtful if not data[bounds[i] : bounds[i + 1]].decode().strip()]:
+            bounds = np.delete(bounds, blank)  # a blank line becomes white space at the end of the one before
+        if len(bounds) < 2:
             raise ValueError(f"{path}: the file is empty")
-        self.size = len(data) + self._starts.nbytes
+        self._bounds = bounds.astype(np.min_scalar_type(len(data)))
+        self._data = None if len(data) > HELD_BYTES and self._stamp and data == raw else data
+        self.size = len(self._data or b"") + self._bounds.nbytes
 
     def __len__(self) -> int:
-        return len(self._starts)
+        return len(self._bounds) - 1
 
-    def __getitem__(self, i: int) -> str:
-        start = self._starts.item(i)
-        end = self._data.find(b"\n", start)
-        return self._data[start : end if end >= 0 else None].decode().strip()
+    def readable(self) -> bool:
+        """False if the text is not held and the file has changed since it was indexed."""
+        return self._data is not None or _stamp(self._path) == self._stamp
+
+    def pick(self, rows: list[int]) -> list[str]:
+        bound = self._bounds.item
+        if self._data is not None:
+            return [self._data[bound(row) : bound(row + 1)].decode().strip() for row in rows]
+        lines = []
+        with open(self._path, "rb", buffering=0) as file:
+            for row in rows:
+                lines.append(file.read(bound(row + 1) - file.seek(bound(row))).decode().strip())
+        return lines

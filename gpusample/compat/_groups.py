@@ -102,10 +102,11 @@ class GroupSampler(torch.utils.data.Sampler[list[list[str]]]):
         self._cache, self._cached_bytes = OrderedDict(), 0
 
     def _lines(self, name: str) -> Lines:
-        if name in self._cache:
-            self._cache.move_to_end(name)
-            return self._cache[name]
-        lines = self._cache[name] = Lines(os.path.join(self.group_folder, name))
+        lines = self._cache.pop(name, None)
+        self._cached_bytes -= lines.size if lines else 0
+        if not (lines and lines.readable()):
+            lines = Lines(os.path.join(self.group_folder, name))
+        self._cache[name] = lines
         self._cached_bytes += lines.size
         while self._cached_bytes > CACHE_BYTES and len(self._cache) > 1:
             self._cached_bytes -= self._cache.popitem(last=False)[1].size
@@ -118,13 +119,12 @@ class GroupSampler(torch.utils.data.Sampler[list[list[str]]]):
             files = groups.files[bisect.bisect_right(groups.ends, point)]
             picked.append(self._lines(files[seeds.key(b"file", self.seed, number, len(picked)) * len(files) >> 64]))
             starts.append(starts[-1] + len(picked[-1]))
-        records = []
-        for i in (
-            Permutation(starts[-1], self.seed, epoch=number).block(0, self.batch_size, device=self._device).tolist()
-        ):
-            file = bisect.bisect_right(starts, i) - 1
-            records.append(picked[file][i - starts[file]].split(",", self._splits))
-        return records
+        rows = Permutation(starts[-1], self.seed, epoch=number).block(0, self.batch_size, device=self._device).tolist()
+        found: dict[int, str] = {}
+        for lines, (start, end) in zip(picked, itertools.pairwise(starts), strict=True):
+            own = [row for row in rows if start <= row < end]
+            found.update(zip(own, lines.pick([row - start for row in own]), strict=True))
+        return [found[row].split(",", self._splits) for row in rows]
 
     def __iter__(self) -> Iterator[list[list[str]]]:
         rank, world = self._ranks.resolve(iterating=True)

@@ -15,7 +15,7 @@ from ..backend import Kernels
 
 def _numbers(weights: Any) -> np.ndarray:
     if isinstance(weights, np.ma.MaskedArray):
-        return weights.astype(np.float64).filled(np.nan)
+        return np.ma.filled(weights.astype(np.float64), np.nan)
     if isinstance(weights, list | tuple) and weights and isinstance(weights[0], torch.Tensor):
         weights = [torch.as_tensor(weight).tolist() for weight in weights]
     try:
@@ -46,7 +46,7 @@ def as_weights(weights: Any) -> torch.Tensor:
         values = (values if values.is_cuda else values.cpu()).to_dense().resolve_neg()
         return values.to(torch.float32 if exact else torch.float64).contiguous()
     with np.errstate(over="ignore"):  # a long double that is too large is reported as infinite
-        array = np.require(values, np.float32 if np.can_cast(values.dtype, np.float32) else np.float64, "CA")
+        array = np.require(values, np.float32 if np.can_cast(values.dtype, np.float32) else np.float64, ["C", "A"])
     if not array.flags.writeable:  # torch has no read-only tensors, and warns
         interface = array.__array_interface__ | {"data": (array.ctypes.data, False)}
         array = np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))

@@ -219,9 +219,8 @@ class Sampler(torch.utils.data.DistributedSampler[int]):
         if self._device is not None:
             usable = self._device.type != "cuda" or not backend.cuda_obstacle()
             return Place(backend.with_index(self._device) if usable else CPU)
-        for device in (landing, self._order.home):  # what is wanted on a GPU, or already on one, stays there
-            if device.type == "cuda" and backend.mode() != "cpu":
-                return Place(device, chosen=True)
+        if place := backend.near(landing, self._order.home):
+            return place
         return Place(CPU) if self._length is not None and self._length < GPU_WORTH else backend.place("auto")
 
     def _landing(self) -> torch.device:

@@ -5,8 +5,8 @@ from typing import Any, Self, Unpack
 import numpy as np
 import torch
 
-from .. import checks
-from ..backend import Place
+from .. import backend, checks
+from ..backend import CPU, Place
 from ..functional import weighted_order
 from ..orders.base import Order
 from ..orders.weighted import RangeOrder
@@ -16,7 +16,7 @@ from .base import AllOptions, OptionsAndRanks, Sampler
 
 def _classes(labels: Any) -> tuple[Any, np.ndarray]:
     """Each label's class, numbered from 0, and the size of each class."""
-    values = labels.detach() if isinstance(labels, torch.Tensor) else np.asarray(labels)
+    values: Any = labels.detach() if isinstance(labels, torch.Tensor) else np.asarray(labels)
     if values.ndim != 1 or not len(values):
         raise ValueError(f"labels must have one dimension and not be empty, got shape {tuple(values.shape)}")
     try:
@@ -55,7 +55,8 @@ class WeightedRandomSampler(Sampler):
         if self._sizes is not None:
             return RangeOrder(self._sizes, source_weights(weights, len(self._sizes)), self._requested)
         values = as_weights(weights)
-        return weighted_order(values, self.replacement, self._requested, Place(values.device, chosen=True), keep=True)
+        place = backend.near(values.device) or Place(CPU)
+        return weighted_order(values, self.replacement, self._requested, place, keep=True)
 
     @classmethod
     def balanced(

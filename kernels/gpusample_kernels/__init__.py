@@ -2,3 +2,19 @@
 
 `spec` holds what both share. docs/format.md defines the results. Nothing here is public.
 """
+
+import contextlib
+import gc
+from collections.abc import Iterator
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """While Numba loads, the collector would walk all of torch's objects several times: a quarter of a cold start."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()

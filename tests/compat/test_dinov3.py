@@ -5,12 +5,12 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from support import SIGMAS, interleave, take
 
 import gpusample as gs
 from bench.quality import chi_square
 from gpusample.compat import videocomposer, yourmt3
 from gpusample.compat.dinov3 import EpochSampler, InfiniteSampler, ShardedInfiniteSampler
+from support import SIGMAS, interleave, take
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*items are dropped")
 

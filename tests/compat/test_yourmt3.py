@@ -6,12 +6,12 @@ import types
 import numpy as np
 import pytest
 import torch
-from support import SAMPLERS, SIGMAS, interleave, take
 
 import gpusample as gs
 from bench.quality import chi_square
 from gpusample.compat import _wrapper, yourmt3
 from gpusample.compat.yourmt3 import DatasetFromSampler, DistributedSamplerWrapper
+from support import SAMPLERS, SIGMAS, interleave, take
 
 RANGES = [(0, 100), (100, 200), (200, 1000)]
 

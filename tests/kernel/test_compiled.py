@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import ROOT, python
 
 import gpusample as gs
+from support import ROOT, python
 
 pytest.importorskip("triton")
 

@@ -1,10 +1,10 @@
 import inspect
 
 import pytest
-import reference
 import torch
 
 import gpusample as gs
+import reference
 from gpusample import selfcheck
 from gpusample_kernels import cpu
 

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
-import reference
 import torch
 
 import gpusample as gs
+import reference
 
 
 @pytest.mark.parametrize("n", [0, 1, 2, 3, 12, 16, 17, 1023, 1024, 1025])

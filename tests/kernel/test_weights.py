@@ -3,10 +3,10 @@ import sys
 
 import numpy as np
 import pytest
-import reference
 import torch
 
 import gpusample as gs
+import reference
 from gpusample_kernels import cpu, spec
 
 RANDOM = np.random.default_rng(0)

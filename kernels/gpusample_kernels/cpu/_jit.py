@@ -14,6 +14,7 @@ import numba
 import torch
 from numba import types, uint32, uint64
 
+from .. import collector_paused
 from ._lanes import Lanes, extend, gather, lane, minimum, read, truncate, write
 
 # A contiguous tensor: its address, its number of elements and their size in bytes.
@@ -39,6 +40,7 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile at the first call. Every `int` argument, in a tuple too, is a uint64."""
 
     @functools.cache
+    @collector_paused()
     def compiled() -> Any:
         dispatcher = numba.njit(nogil=True, no_cfunc_wrapper=True, error_model="numpy")(function)
         signature = tuple(_numba_type(kind) for name, kind in function.__annotations__.items() if name != "return")

@@ -187,7 +187,8 @@ def mulhi(_: Any, a: Any, b: Any) -> Any:
         wide, shift = ir.IntType(2 * bits), bits
         if isinstance(x.type, ir.VectorType):
             if bits == 32:
-                return _join(builder, *map(builder.mul, _split(builder, x), _split(builder, y)), 1)
+                even, odd = map(builder.mul, _split(builder, x), _split(builder, y))
+                return _join(builder, even, odd, 1)
             wide, shift = ir.VectorType(wide, x.type.count), [bits] * x.type.count
         product = builder.mul(builder.zext(x, wide), builder.zext(y, wide))
         return builder.trunc(builder.lshr(product, wide(shift)), x.type)

@@ -10,7 +10,7 @@ from ._lanes import Lanes, arange, mulhi, narrow, prefetch, read, where, widen, 
 from .bits import locate, philox
 from .weights import WIDTH, load_weights, split_float, total
 
-DRAW_WIDTH = 32  # also the number of table reads in flight
+DRAW_WIDTH = 16  # table reads in flight. From 10^7 buckets on a Zen 3, a draw took 16 ns at 8, 10 at 16 and 14 at 32
 
 
 @helper
