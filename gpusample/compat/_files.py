@@ -61,12 +61,13 @@ class Lines:
         codes = np.frombuffer(data, np.uint8)
         bounds = np.concatenate(([0], np.flatnonzero(codes[:-1] == 10) + 1, [len(data)]))
         doubtful = np.flatnonzero(_MAY_BE_BLANK.take(codes.take(bounds[:-1]))) if data else [0]
-        if blank := [i for i in doubtful if not data[bounds[i] : bounds[i + 1]].decode().strip()]:
+        if blank := [int(i) for i in doubtful if not data[bounds[i] : bounds[i + 1]].decode().strip()]:
             bounds = np.delete(bounds, blank)  # a blank line becomes white space at the end of the one before
         if len(bounds) < 2:
             raise ValueError(f"{path}: the file is empty")
         self._bounds = bounds.astype(np.min_scalar_type(len(data)))
-        self._data = None if len(data) > HELD_BYTES and self._stamp and data == raw else data
+        on_disk = len(data) > HELD_BYTES and self._stamp and data == raw and hasattr(os, "pread")
+        self._data = None if on_disk else data
         self.size = len(self._data or b"") + self._bounds.nbytes
 
     def __len__(self) -> int:
@@ -76,12 +77,12 @@ class Lines:
         """False if the text is not held and the file has changed since it was indexed."""
         return self._data is not None or _stamp(self._path) == self._stamp
 
-    def pick(self, rows: list[int]) -> list[str]:
-        bound = self._bounds.item
+    def pick(self, rows: np.ndarray) -> list[str]:
+        spans = zip(self._bounds.take(rows).tolist(), self._bounds[1:].take(rows).tolist(), strict=True)
         if self._data is not None:
-            return [self._data[bound(row) : bound(row + 1)].decode().strip() for row in rows]
-        lines = []
-        with open(self._path, "rb", buffering=0) as file:
-            for row in rows:
-                lines.append(file.read(bound(row + 1) - file.seek(bound(row))).decode().strip())
-        return lines
+            return [self._data[start:end].decode().strip() for start, end in spans]
+        file = os.open(self._path, os.O_RDONLY)
+        try:
+            return [os.pread(file, end - start, start).decode().strip() for start, end in spans]
+        finally:
+            os.close(file)

@@ -9,6 +9,7 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from .. import backend, checks, seeds
@@ -113,18 +114,21 @@ class GroupSampler(torch.utils.data.Sampler[list[list[str]]]):
         return lines
 
     def _batch(self, number: int) -> list[list[str]]:
-        groups, picked, starts = self._groups, list[Lines](), [0]
-        while starts[-1] < self.batch_size:
+        groups, picked, total = self._groups, list[Lines](), 0
+        while total < self.batch_size:
             point = seeds.key(b"group", self.seed, number, len(picked)) * groups.ends[-1] >> 64
             files = groups.files[bisect.bisect_right(groups.ends, point)]
             picked.append(self._lines(files[seeds.key(b"file", self.seed, number, len(picked)) * len(files) >> 64]))
-            starts.append(starts[-1] + len(picked[-1]))
-        rows = Permutation(starts[-1], self.seed, epoch=number).block(0, self.batch_size, device=self._device).tolist()
-        found: dict[int, str] = {}
-        for lines, (start, end) in zip(picked, itertools.pairwise(starts), strict=True):
-            own = [row for row in rows if start <= row < end]
-            found.update(zip(own, lines.pick([row - start for row in own]), strict=True))
-        return [found[row].split(",", self._splits) for row in rows]
+            total += len(picked[-1])
+        order = Permutation(total, self.seed, epoch=number)
+        rows = order.block(0, self.batch_size, device=self._device).cpu().numpy()
+        if len(picked) == 1:
+            found = picked[0].pick(rows)
+        else:
+            pool = [line for lines in picked[:-1] for line in lines.pick(np.arange(len(lines)))]  # under a batch
+            later = iter(picked[-1].pick(rows[rows >= len(pool)] - len(pool)))
+            found = [pool[row] if row < len(pool) else next(later) for row in rows.tolist()]
+        return [line.split(",", self._splits) for line in found]
 
     def __iter__(self) -> Iterator[list[list[str]]]:
         rank, world = self._ranks.resolve(iterating=True)

@@ -5,6 +5,7 @@ import pickle
 import fsspec
 import numpy as np
 import pytest
+import reference
 import torch
 
 from bench.quality import chi_square
@@ -78,6 +79,17 @@ def test_a_large_batch_draws_from_just_enough_files(tmp_path):
     batches = take(GroupSampler(write(tmp_path), 10), 100)
     assert {len(batch) for batch in batches} == {10}
     assert {len({record[0] for record in batch}) for batch in batches} == {1, 2}
+
+
+def test_a_batch_is_the_one_that_the_format_defines(tmp_path):
+    sampler = ImgGroupSampler(write(tmp_path, {"a:1": ["a.txt", "b.txt"], "c:3": ["c.txt"]}), 10, alpha=1, seed=5)
+    for number, batch in enumerate(take(sampler, 20)):
+        lines = []
+        for pick in range(2):
+            group, file = (reference.key(purpose, 5, number, pick) / 2**64 for purpose in ("group", "file"))
+            name = "c.txt" if group >= 0.25 else "a.txt" if file < 0.5 else "b.txt"
+            lines += [[name, f"{i},café, crème"] for i in range(6)]
+        assert batch == [lines[reference.permutation(12, 5, number, x)] for x in range(10)]
 
 
 def test_ranks_get_their_own_batches_and_resume_on_any_world_size(tmp_path):

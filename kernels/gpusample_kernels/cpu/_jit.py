@@ -8,6 +8,7 @@ Numba checks a cached kernel against its own file only: after editing a helper i
 
 import functools
 from collections.abc import Callable
+from pickle import UnpicklingError
 from typing import Any, NewType
 
 import numba
@@ -47,7 +48,7 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
         try:
             dispatcher.enable_caching()
             dispatcher.compile(signature)
-        except (RuntimeError, OSError, EOFError):  # nowhere to write a cache, a full disk, or a truncated entry
+        except (RuntimeError, OSError, EOFError, UnpicklingError):  # nowhere to write a cache, or a damaged one
             dispatcher = numba.njit(nogil=True, no_cfunc_wrapper=True, error_model="numpy")(function)
             dispatcher.compile(signature)
         return dispatcher.overloads[signature].entry_point, dispatcher  # the dispatcher owns the code
