@@ -5,9 +5,9 @@ import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import ROOT, python
 
 import gpusample as gs
+from support import ROOT, python
 
 SHUFFLE = "import gpusample; print(list(gpusample.RandomSampler(9, seed=0)), gpusample.__file__)"
 EXPECTED = str(gs.randperm(9, seed=0).tolist())

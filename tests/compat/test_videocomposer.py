@@ -5,9 +5,9 @@ import pickle
 import fsspec
 import numpy as np
 import pytest
-import reference
 import torch
 
+import reference
 from bench.quality import chi_square
 from gpusample.compat import _files, _groups
 from gpusample.compat.videocomposer import BatchSampler, GroupSampler, ImgGroupSampler

@@ -127,4 +127,4 @@ def race(weights: torch.Tensor, summary: Summary, key: int, epoch: int, winners:
         kept = enter(1, _ANY)
     words[:kept].sort()
     _settle_kernel(buffer(packed[:kept]), buffer(weights), key, epoch, bits)
-    return packed[:winners] if winners == summary.positives else torch.from_numpy(words[:winners].astype(np.int64))
+    return packed[:winners] if 2 * winners > kept else torch.from_numpy(words[:winners].astype(np.int64))
