@@ -41,7 +41,8 @@ def compile_instead(function, programs, *arguments, num_warps=4):
         if parameter.is_constexpr:
             signature[parameter.name], constants[parameter.name] = "constexpr", value
         elif isinstance(value, torch.Tensor):
-            signature[parameter.name], aligned[(number,)] = POINTERS[value.dtype], [["tt.divisibility", 16]]
+            signature[parameter.name] = POINTERS[value.dtype]
+            aligned[(number,)] = [] if value.data_ptr() % 16 else [["tt.divisibility", 16]]
         else:
             assert parameter.do_not_specialize and parameter.annotation_type == "u64", parameter.name
             signature[parameter.name] = "u64"
@@ -50,6 +51,7 @@ def compile_instead(function, programs, *arguments, num_warps=4):
     ptx = binary.asm.get("ptx", "")
     wide = bool(re.search(r"st\.global\S*\.(v2\.[bu]64|v4\.[bu]32)", ptx))
     inexact = re.findall(r"\b(?:fma|mad)\.\w*\.?f64|\w+\.(?:approx|full|ftz)\S*", ptx)
+    wide = wide or arguments[0].data_ptr() % 16 > 0  # only an aligned tensor allows them
     reports.append({"kernel": function.__name__, "spills": spills(binary), "wide_stores": wide, "inexact": inexact})
     arguments[0].fill_(2**33 if arguments[0].dtype is torch.int64 else 0)  # any sum that lets the host code go on
 
@@ -61,6 +63,8 @@ for name, module in list(sys.modules.items()):
 out, net, span = torch.zeros(8, dtype=torch.int64), network(8, 0), Span(0, 0, 1, 8)
 gpu.block(out, net, 0, 0, 1)
 gpu.block(out.int(), net, 0, 0, 1)
+gpu.block(out[1:], net, 0, 0, 1)
+gpu.block(out.int()[1:], net, 0, 0, 1)
 gpu.strided(out, span, Slice(8, 1, 0, 1, 0), net, IDENTITY)
 gpu.lookup(out, out, net, 0, False)
 gpu.lookup(out, out, net, 0, True)

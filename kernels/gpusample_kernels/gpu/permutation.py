@@ -14,10 +14,10 @@ ROUND_B = tl.constexpr(spec.ROUND_B)
 LEAST_PAIRS = tl.constexpr(spec.LEAST_PAIRS)
 ALL_ONES = tl.constexpr(MASK64)
 
-# Chosen by instruction counts, not on a GPU: 16 indices a thread spread the cost of deriving the round keys.
-BLOCK = 1024
-BLOCK_WARPS = 2
-STRIDED_BLOCK = 512  # each lane has its own keys, and eight lanes a thread would spill
+# Chosen by instruction counts and spills, not on a GPU. `block` gives a thread 16 indices, to spread the cost of the
+# round keys, and needs no barrier with one warp. The other kernels spill above 4 indices a thread.
+BLOCK = 512
+BLOCK_WARPS = 1
 
 
 @triton.jit
@@ -137,7 +137,7 @@ def _strided_kernel(
 
 def strided(out: torch.Tensor, span: Span, cut: Slice, inner: Network, outer: Network) -> None:
     """The strided-slice shuffle that `Slice` describes, at each place of the span."""
-    launch(_strided_kernel, blocks(len(out), STRIDED_BLOCK), out, len(out), *span, *cut, *inner, *outer, STRIDED_BLOCK)
+    launch(_strided_kernel, blocks(len(out), BLOCK), out, len(out), *span, *cut, *inner, *outer, BLOCK)
 
 
 @kernel
