@@ -1,6 +1,6 @@
 """Any finite sampler, read by position or shared among ranks."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -101,7 +101,7 @@ class DistributedSamplerWrapper(Sampler):
             raise ValueError(f"sampler yielded {len(items)} items, but its len() was {self._length}")
         return items
 
-    def _lists(self, share: Share) -> Iterator[list[Any]]:
+    def _lists(self, share: Share) -> Iterator[Iterable[Any]]:
         items = self._items(share.seed, share.epoch)
         return pieces(super()._blocks(share, CPU), CHUNK, lambda positions: [items[i] for i in positions.tolist()])
 

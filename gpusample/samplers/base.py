@@ -1,17 +1,16 @@
 """The base of every sampler: it gives an order epochs, ranks and state."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, TypedDict
 
-import numpy as np
 import torch
 
 from .. import backend, checks, dispatch, seeds
 from ..backend import CPU, Device, Place
 from ..orders.base import Order
 from . import ranks, state
-from .iteration import CHUNK, Iteration, pieces
+from .iteration import CHUNK, Iteration, ints, pieces
 from .progress import FINISHED, Cursor, Point, Progress
 from .share import Share
 from .state import State
@@ -252,8 +251,8 @@ class Sampler(torch.utils.data.DistributedSampler[int]):
     def _blocks(self, share: Share, landing: torch.device, unit: int = 1) -> Iterator[torch.Tensor]:
         return dispatch.blocks(share.job, share.count, self._place(landing), landing, self._block_size, unit)
 
-    def _lists(self, share: Share) -> Iterator[list[Any]]:
-        return pieces(self._blocks(share, CPU), CHUNK, np.ndarray.tolist)
+    def _lists(self, share: Share) -> Iterator[Iterable[Any]]:
+        return pieces(self._blocks(share, CPU), 4 * CHUNK, ints)
 
     def __iter__(self) -> Iteration:
         return Iteration.over(self)

@@ -1,10 +1,13 @@
 """An iterator with state that runs no Python frame for each item."""
 
+import array
 import collections
 import itertools
-from collections.abc import Callable, Iterator
+import operator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Protocol, Self
 
+import numpy as np
 import torch
 
 from .progress import Cursor
@@ -19,14 +22,21 @@ class Source(Protocol):
 
     def _begin(self) -> Cursor: ...
 
-    def _lists(self, share: Share) -> Iterator[list[Any]]: ...
+    def _lists(self, share: Share) -> Iterator[Iterable[Any]]: ...
 
     def _state_of(self, cursor: Cursor | None) -> State: ...
 
     def load_state_dict(self, state_dict: State) -> None: ...
 
 
-def pieces(blocks: Iterator[torch.Tensor], size: int, convert: Callable[[Any], list[Any]]) -> Iterator[list[Any]]:
+def ints(values: np.ndarray) -> Iterator[int]:
+    """Makes each int as it is asked for, which is faster than a list. Only a reversed array knows its length."""
+    return reversed(array.array("q", values[::-1].tobytes()))
+
+
+def pieces(
+    blocks: Iterator[torch.Tensor], size: int, convert: Callable[[Any], Iterable[Any]]
+) -> Iterator[Iterable[Any]]:
     """`convert` of each run of `size` indices in the blocks: a NumPy array on the host, a tensor elsewhere."""
     for block in blocks:
         values = block.numpy() if block.is_cpu else block
@@ -38,7 +48,8 @@ def _runs(source: Source, slot: list[Cursor]) -> Iterator[Iterator[Any]]:
     while not slot:  # a load empties the slot, and the iteration begins again
         slot.append(cursor := source._begin())
         for items in source._lists(cursor.share):
-            cursor.rest, cursor.handed = iter(items), cursor.handed + len(items)
+            cursor.rest = iter(items)
+            cursor.handed += operator.length_hint(cursor.rest)
             yield cursor.rest
             if not slot:
                 break

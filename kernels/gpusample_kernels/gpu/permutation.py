@@ -15,9 +15,8 @@ LEAST_PAIRS = tl.constexpr(spec.LEAST_PAIRS)
 ALL_ONES = tl.constexpr(MASK64)
 
 # Chosen by instruction counts and spills, not on a GPU. `block` gives a thread 16 indices, to spread the cost of the
-# round keys, and needs no barrier with one warp. The other kernels spill above 4 indices a thread.
+# round keys. The other kernels spill above 4 indices a thread.
 BLOCK = 512
-BLOCK_WARPS = 1
 
 
 @triton.jit
@@ -90,8 +89,9 @@ def _block_kernel(
 
 def block(out: torch.Tensor, net: Network, pass_: int, start: int, step: int) -> None:
     """out[i] = the index at position start + i * step of one pass. `step` may be negative."""
-    arguments = len(out), *net, pass_, start, step & MASK64, BLOCK
-    launch(_block_kernel, blocks(len(out), BLOCK), out, *arguments, num_warps=BLOCK_WARPS)
+    warps = 1 if out.data_ptr() % 16 else 2  # two take 7% fewer instructions, but spill without 16-byte stores
+    arguments = len(out), *net, pass_, start, step & MASK64, warps * BLOCK
+    launch(_block_kernel, blocks(len(out), warps * BLOCK), out, *arguments, num_warps=warps)
 
 
 @kernel
