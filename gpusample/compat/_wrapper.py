@@ -101,7 +101,7 @@ class DistributedSamplerWrapper(Sampler):
             raise ValueError(f"sampler yielded {len(items)} items, but its len() was {self._length}")
         return items
 
-    def _lists(self, share: Share) -> Iterator[Iterable[Any]]:
+    def _pieces(self, share: Share) -> Iterator[Iterable[Any]]:
         items = self._items(share.seed, share.epoch)
         return pieces(super()._blocks(share, CPU), CHUNK, lambda positions: [items[i] for i in positions.tolist()])
 

@@ -22,7 +22,7 @@ class _Plan:
         self.source = source
 
     def __iter__(self) -> Iterator[Any]:
-        return itertools.chain.from_iterable(self.source._lists(self.share))
+        return itertools.chain.from_iterable(self.source._pieces(self.share))
 
     def __len__(self) -> int:
         return len(self.source)

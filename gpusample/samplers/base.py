@@ -251,7 +251,7 @@ class Sampler(torch.utils.data.DistributedSampler[int]):
     def _blocks(self, share: Share, landing: torch.device, unit: int = 1) -> Iterator[torch.Tensor]:
         return dispatch.blocks(share.job, share.count, self._place(landing), landing, self._block_size, unit)
 
-    def _lists(self, share: Share) -> Iterator[Iterable[Any]]:
+    def _pieces(self, share: Share) -> Iterator[Iterable[Any]]:
         return pieces(self._blocks(share, CPU), 4 * CHUNK, ints)
 
     def __iter__(self) -> Iteration:

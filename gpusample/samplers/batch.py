@@ -63,6 +63,6 @@ class BatchSampler(OnSampler, torch.utils.data.BatchSampler):
             return [part.tolist() for part in parts]
         return [part.copy() if self.output == "numpy" else torch.from_numpy(part.copy()) for part in parts]
 
-    def _lists(self, share: Share) -> Iterator[Iterable[Any]]:
+    def _pieces(self, share: Share) -> Iterator[Iterable[Any]]:
         size, landing = self.batch_size, self.sampler._landing() if self.output == "tensor" else CPU
         return pieces(self.sampler._blocks(share, landing, size), max(1, CHUNK // size) * size, self._cut)

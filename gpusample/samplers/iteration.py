@@ -14,7 +14,7 @@ from .progress import Cursor
 from .share import Share
 from .state import State
 
-CHUNK = 2048  # Python ints made at a time: few enough to stay in the cache
+CHUNK = 2048  # indices in a piece that becomes lists: few enough that their Python ints stay in the cache
 
 
 class Source(Protocol):
@@ -22,7 +22,7 @@ class Source(Protocol):
 
     def _begin(self) -> Cursor: ...
 
-    def _lists(self, share: Share) -> Iterator[Iterable[Any]]: ...
+    def _pieces(self, share: Share) -> Iterator[Iterable[Any]]: ...
 
     def _state_of(self, cursor: Cursor | None) -> State: ...
 
@@ -47,7 +47,7 @@ def pieces(
 def _runs(source: Source, slot: list[Cursor]) -> Iterator[Iterator[Any]]:
     while not slot:  # a load empties the slot, and the iteration begins again
         slot.append(cursor := source._begin())
-        for items in source._lists(cursor.share):
+        for items in source._pieces(cursor.share):
             cursor.rest = iter(items)
             cursor.handed += operator.length_hint(cursor.rest)
             yield cursor.rest

@@ -16,12 +16,12 @@ class Point(NamedTuple):
 
 
 class Cursor:
-    """How far one iteration has got. It hands out items, each of `unit` samples, a list at a time."""
+    """How far one iteration has got. It hands out items, each of `unit` samples, a piece at a time."""
 
     def __init__(self, share: Share, unit: int) -> None:
         self.share, self.unit = share, unit
         self.handed = 0
-        self.rest: Iterator[Any] = iter(())  # of the newest list
+        self.rest: Iterator[Any] = iter(())  # of the newest piece
 
     @property
     def taken(self) -> int:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """While Numba loads, the collector would walk all of torch's objects several times: a quarter of a cold start."""
+    """While Numba loads, the collector would walk all of torch's objects several times, slowing a cold start."""
     was_on = gc.isenabled()
     gc.disable()
     try:

@@ -15,7 +15,7 @@ LEAST_PAIRS = tl.constexpr(spec.LEAST_PAIRS)
 ALL_ONES = tl.constexpr(MASK64)
 
 # Chosen by instruction counts and spills, not on a GPU. `block` gives a thread 16 indices, to spread the cost of the
-# round keys. The other kernels spill above 4 indices a thread.
+# round keys. The others get 4: at 8, `strided` and `shuffle_rows` spill.
 BLOCK = 512
 
 
