@@ -4,10 +4,10 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .functional import multinomial, randperm, shuffle_slice
+    from .functions.draws import multinomial, randperm, shuffle_slice
+    from .functions.permutation import Permutation
     from .loaders.data import DataLoader
     from .loaders.tensor import TensorLoader
-    from .permutation import Permutation
     from .samplers.batch import BatchSampler
     from .samplers.mixture import MixtureSampler
     from .samplers.uniform import DistributedSampler, RandomSampler
@@ -35,13 +35,13 @@ _HOMES = {
     "DataLoader": "loaders.data",
     "DistributedSampler": "samplers.uniform",
     "MixtureSampler": "samplers.mixture",
-    "Permutation": "permutation",
+    "Permutation": "functions.permutation",
     "RandomSampler": "samplers.uniform",
     "TensorLoader": "loaders.tensor",
     "WeightedRandomSampler": "samplers.weighted",
-    "multinomial": "functional",
-    "randperm": "functional",
-    "shuffle_slice": "functional",
+    "multinomial": "functions.draws",
+    "randperm": "functions.draws",
+    "shuffle_slice": "functions.draws",
 }
 
 if not TYPE_CHECKING:

@@ -61,6 +61,6 @@ def triton_device(request, monkeypatch):
 
 @pytest.fixture
 def kernels(device):
-    from gpusample import backend
+    from gpusample.devices import choice
 
-    return backend.cpu_kernels() if backend.mode() == "cpu" else backend.triton_kernels(device)
+    return choice.cpu_kernels() if choice.mode() == "cpu" else choice.triton_kernels(device)

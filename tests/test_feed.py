@@ -8,14 +8,15 @@ import pytest
 import torch
 
 import gpusample as gs
-from gpusample import backend, dispatch, feed, selfcheck, transfer
+from gpusample.compute import dispatch, selfcheck
+from gpusample.devices import choice, feed, streams
 from gpusample_kernels import cpu
 from support import python, take
 
 GPU = torch.device("cuda", 0)
 
 
-class LateLink(transfer.Link):
+class LateLink(streams.Link):
     """A copy spoils its target when it starts, and completes only when awaited, after those before it."""
 
     def __init__(self, pinned=False, fails_at=None):
@@ -104,7 +105,7 @@ def test_the_cuda_link_works_on_its_own_stream_and_restores_the_callers(monkeypa
 
     for name, value in {"Stream": Stream, "device": scope, "stream": scope}.items():
         monkeypatch.setattr(torch.cuda, name, value)
-    transfer.CudaLink(torch.device("meta")).send(lambda block: log.append(f"launch on {block.device}"), Host())()
+    streams.CudaLink(torch.device("meta")).send(lambda block: log.append(f"launch on {block.device}"), Host())()
     expected = "enter meta, enter side, launch on meta, copy 4 non_blocking=True, record, leave side, leave meta, wait"
     assert ", ".join(log) == expected
 
@@ -115,9 +116,9 @@ def pretend(monkeypatch):
     gpu = types.SimpleNamespace(kernels=types.SimpleNamespace(**vars(cpu)), link=LateLink())
     compute = selfcheck.compute
     monkeypatch.delenv("GPUSAMPLE_BACKEND", raising=False)
-    monkeypatch.setattr(backend, "automatic", lambda: GPU)
-    monkeypatch.setattr(backend, "triton_kernels", lambda device: gpu.kernels)
-    monkeypatch.setattr(selfcheck, "compute", lambda kernels, device, *case: compute(kernels, backend.CPU, *case))
+    monkeypatch.setattr(choice, "automatic", lambda: GPU)
+    monkeypatch.setattr(choice, "triton_kernels", lambda device: gpu.kernels)
+    monkeypatch.setattr(selfcheck, "compute", lambda kernels, device, *case: compute(kernels, choice.CPU, *case))
     monkeypatch.setattr(dispatch, "_warned", set())
     for module in (dispatch, selfcheck):
         monkeypatch.setattr(module, "link", lambda device: gpu.link)
@@ -147,7 +148,7 @@ def no_triton(gpu, monkeypatch):
     def load(device):
         raise ModuleNotFoundError("No module named 'triton'")
 
-    monkeypatch.setattr(backend, "triton_kernels", load)
+    monkeypatch.setattr(choice, "triton_kernels", load)
 
 
 def wrong_bits(gpu, monkeypatch):
@@ -205,15 +206,15 @@ def test_auto_honours_local_rank_the_cpu_setting_and_forks(monkeypatch):
     monkeypatch.delenv("GPUSAMPLE_BACKEND", raising=False)
     for name, value in {"is_available": True, "is_initialized": False, "device_count": 4, "current_device": 1}.items():
         monkeypatch.setattr(torch.cuda, name, lambda value=value: value)
-    assert backend.automatic() == torch.device("cuda", 1)
+    assert choice.automatic() == torch.device("cuda", 1)
     monkeypatch.setenv("LOCAL_RANK", "3")
-    assert backend.automatic() == torch.device("cuda", 3)
-    monkeypatch.setattr(backend, "_forked", True)
-    assert backend.automatic() == backend.CPU
+    assert choice.automatic() == torch.device("cuda", 3)
+    monkeypatch.setattr(choice, "_forked", True)
+    assert choice.automatic() == choice.CPU
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
-    assert backend.automatic() == torch.device("cuda", 1)
+    assert choice.automatic() == torch.device("cuda", 1)
     monkeypatch.setenv("GPUSAMPLE_BACKEND", "cpu")
-    assert backend.automatic() == backend.CPU
+    assert choice.automatic() == choice.CPU
     monkeypatch.setenv("GPUSAMPLE_BACKEND", "gpu")
     with pytest.raises(ValueError, match="GPUSAMPLE_BACKEND"):
         gs.randperm(3)

@@ -13,14 +13,17 @@ import torch
 
 from gpusample_kernels.spec import Span
 
-from .. import __version__, backend, checks, selfcheck
-from ..backend import CPU, Kernels
-from ..feed import feed, schedule
+from .. import __version__
+from ..basics import checks
+from ..compute import selfcheck
+from ..devices import choice
+from ..devices.choice import CPU, Kernels
+from ..devices.feed import feed, schedule
+from ..devices.streams import link
 from ..orders.base import Order
 from ..orders.mixture import MixtureOrder
 from ..orders.permutation import SliceOrder, network
 from ..orders.weighted import AliasOrder, RaceOrder, RangeOrder
-from ..transfer import link
 
 SEED = 7
 MOST = 2**24  # torch.multinomial takes no more weights
@@ -40,10 +43,10 @@ def versions() -> dict[str, str]:
 
 def _choose(asked: str) -> tuple[torch.device, str]:
     if asked != "auto":
-        return backend.place(asked).device, "--device names it"
-    if backend.mode() == "cpu":
+        return choice.place(asked).device, "--device names it"
+    if choice.mode() == "cpu":
         return CPU, "GPUSAMPLE_BACKEND is cpu"
-    return backend.automatic(), backend.cuda_obstacle() or "it is this process's CUDA device"
+    return choice.automatic(), choice.cuda_obstacle() or "it is this process's CUDA device"
 
 
 def _prepare(family: str, kernels: Kernels, weights: torch.Tensor) -> Fill:
@@ -91,7 +94,7 @@ def _examine(family: str, kernels: Kernels, device: torch.device, count: int) ->
     selfcheck.verify(kernels, device, family)
     weights = torch.rand(count, generator=torch.Generator().manual_seed(SEED), device=CPU) + 0.01
     expected, near = torch.empty(count, dtype=torch.int64, device=CPU), weights.to(device)
-    _prepare(family, backend.cpu_kernels(), weights)(expected, 0)
+    _prepare(family, choice.cpu_kernels(), weights)(expected, 0)
     fill, out = _prepare(family, kernels, near), torch.empty_like(expected, device=device)
     if device.type == "cuda":
         torch.cuda.synchronize(device)  # the feed's stream does not wait for this one
@@ -120,8 +123,8 @@ def _show(name: str, result: dict[str, Any]) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     count, (device, reason) = checks.integer("--count", arguments.count, 3, MOST), _choose(arguments.device)
-    triton = device.type == "cuda" or backend.mode() == "triton"
-    load = functools.partial(backend.triton_kernels, device) if triton else backend.cpu_kernels
+    triton = device.type == "cuda" or choice.mode() == "triton"
+    load = functools.partial(choice.triton_kernels, device) if triton else choice.cpu_kernels
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
     report: dict[str, Any] = {
         "versions": versions(),

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-from .. import checks, dispatch
+from ..basics import checks
+from ..compute import dispatch
 from ..samplers.base import OptionsAndRanks, Sampler
 from ..samplers.progress import Point
 from ..samplers.uniform import RandomSampler

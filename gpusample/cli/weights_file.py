@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..text import as_utf8
+from ..basics.text import as_utf8
 from .table import read_column
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import fsspec
 import numpy as np
 
-from ..text import as_utf8
+from ..basics.text import as_utf8
 
 
 def _read(path: str) -> bytes:

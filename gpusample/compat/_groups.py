@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from .. import backend, checks, seeds
-from ..backend import CPU, Device
+from ..basics import checks, seeds
+from ..devices import choice
+from ..devices.choice import CPU, Device
+from ..functions.permutation import Permutation
 from ..orders.weights import powers, whole_numbers
-from ..permutation import Permutation
 from ..samplers import ranks, state
 from ._files import Lines, read_json
 
@@ -86,7 +87,7 @@ class GroupSampler(torch.utils.data.Sampler[list[list[str]]]):
         self.update_interval = checks.integer("update_interval", update_interval, 1)
         self.seed = ranks.shared_seed(seeds.resolve(None, None)) if seed is None else seeds.resolve(seed, None)
         self._ranks = ranks.Ranks(rank, num_replicas)
-        self._device = CPU if device is None or device == "auto" else backend.named(device)
+        self._device = CPU if device is None or device == "auto" else choice.named(device)
         self._groups = _read_groups(self.group_file, self.alpha)
         self._position = 0  # batches of all ranks
         self._cache: OrderedDict[str, Lines] = OrderedDict()

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from .. import checks
+from ..basics import checks
 from ._files import read_json
 
 

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from .. import checks
-from ..backend import Device
+from ..basics import checks
+from ..devices.choice import Device
 from ..orders.permutation import SliceOrder
 from ..samplers.base import Sampler
 from ..samplers.ranks import Ranks

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from .. import checks, dispatch
-from ..backend import CPU, Device
+from ..basics import checks
+from ..compute import dispatch
+from ..devices.choice import CPU, Device
 from ..orders.permutation import SliceOrder
 from ..samplers import ranks
 from ..samplers.base import Sampler

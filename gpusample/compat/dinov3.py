@@ -2,8 +2,8 @@
 
 import warnings
 
-from .. import checks
-from ..backend import Device
+from ..basics import checks
+from ..devices.choice import Device
 from ..orders.permutation import SliceOrder
 from ..samplers.base import Sampler
 from ..samplers.progress import Progress

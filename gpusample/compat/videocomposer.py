@@ -1,7 +1,7 @@
 """Drop-ins for VideoComposer's samplers."""
 
-from .. import checks, seeds
-from ..backend import Device
+from ..basics import checks, seeds
+from ..devices.choice import Device
 from ..samplers import batch, ranks
 from ._groups import GroupSampler, ImgGroupSampler
 from ._slices import SliceSampler, Stride

@@ -8,8 +8,8 @@ from collections.abc import Sequence, Sized
 
 import numpy as np
 
-from .. import checks, seeds
-from ..backend import Device
+from ..basics import checks, seeds
+from ..devices.choice import Device
 from ..orders.weights import source_weights
 from ..samplers import ranks
 from ..samplers.uniform import RandomSampler

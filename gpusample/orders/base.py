@@ -9,8 +9,8 @@ import torch
 
 from gpusample_kernels.spec import Span
 
-from ..backend import CPU, Kernels
-from ..transfer import Resident
+from ..devices.choice import CPU, Kernels
+from ..devices.streams import Resident
 
 
 class Order(ABC):

@@ -7,9 +7,9 @@ import torch
 from gpusample_kernels import spec
 from gpusample_kernels.spec import WINDOW_BITS, Span
 
-from .. import checks, seeds
-from ..backend import Kernels
-from ..transfer import Resident
+from ..basics import checks, seeds
+from ..devices.choice import Kernels
+from ..devices.streams import Resident
 from .base import Order, table_of
 from .weights import whole_numbers
 

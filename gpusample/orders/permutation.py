@@ -5,8 +5,8 @@ import torch
 from gpusample_kernels import spec
 from gpusample_kernels.spec import IDENTITY, MASK64, Network, Slice, Span
 
-from .. import seeds
-from ..backend import Kernels
+from ..basics import seeds
+from ..devices.choice import Kernels
 from .base import Order
 
 

@@ -7,9 +7,9 @@ import torch
 
 from gpusample_kernels.spec import MASK64, Span
 
-from .. import seeds
-from ..backend import Kernels
-from ..transfer import Resident
+from ..basics import seeds
+from ..devices.choice import Kernels
+from ..devices.streams import Resident
 from .base import Order, table_of
 from .weights import summarise, whole_numbers
 

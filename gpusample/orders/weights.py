@@ -9,8 +9,8 @@ import torch
 
 from gpusample_kernels.spec import INFINITY, Summary
 
-from .. import checks
-from ..backend import Kernels
+from ..basics import checks
+from ..devices.choice import Kernels
 
 
 def _numbers(weights: Any) -> np.ndarray:

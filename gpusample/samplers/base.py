@@ -6,8 +6,10 @@ from typing import Any, TypedDict
 
 import torch
 
-from .. import backend, checks, dispatch, seeds
-from ..backend import CPU, Device, Place
+from ..basics import checks, seeds
+from ..compute import dispatch
+from ..devices import choice
+from ..devices.choice import CPU, Device, Place
 from ..orders.base import Order
 from . import ranks, state
 from .iteration import CHUNK, Iteration, ints, pieces
@@ -84,7 +86,7 @@ class Sampler(torch.utils.data.DistributedSampler[int]):
             raise ValueError(f"got both endless=True and epoch_size={epoch_size}: epoch_size alone gives such epochs")
         if (endless or epoch_size) and not order.length:
             raise ValueError(f"{'endless' if endless else 'epoch_size'} needs at least one sample, and there are none")
-        self._device = None if device is None or device == "auto" else backend.named(device)
+        self._device = None if device is None or device == "auto" else choice.named(device)
         self._block_size = None if block_size is None else checks.integer("block_size", block_size, 1, 2**31)
         self._seeded = seed is not None or generator is not None or not order.random
         self.seed = seeds.resolve(seed, generator) if order.random or seed is not None else 0
@@ -216,14 +218,14 @@ class Sampler(torch.utils.data.DistributedSampler[int]):
 
     def _place(self, landing: torch.device = CPU) -> Place:
         if self._device is not None:
-            usable = self._device.type != "cuda" or not backend.cuda_obstacle()
-            return Place(backend.with_index(self._device) if usable else CPU)
-        if place := backend.near(landing, self._order.home):
+            usable = self._device.type != "cuda" or not choice.cuda_obstacle()
+            return Place(choice.with_index(self._device) if usable else CPU)
+        if place := choice.near(landing, self._order.home):
             return place
-        return Place(CPU) if self._length is not None and self._length < GPU_WORTH else backend.place("auto")
+        return Place(CPU) if self._length is not None and self._length < GPU_WORTH else choice.place("auto")
 
     def _landing(self) -> torch.device:
-        return CPU if self._device is None else backend.with_index(self._device)
+        return CPU if self._device is None else choice.with_index(self._device)
 
     def indices(self, start: int = 0, count: int | None = None, *, device: Device | None = None) -> torch.Tensor:
         """This rank's samples of the whole current epoch, or `count` of them from `start`. It moves nothing."""
@@ -233,7 +235,7 @@ class Sampler(torch.utils.data.DistributedSampler[int]):
         if count is None and share.count is None:
             raise ValueError("count is needed, because this sampler is endless")
         count = limit - start if count is None else checks.integer("count", count, 0, limit - start, IndexError)
-        place = self._place() if device is None else backend.place(device)
+        place = self._place() if device is None else choice.place(device)
         out = dispatch.empty(count, torch.int64, self._landing() if device is None else place.device)
         return dispatch.fill(share.job, out, place, start)
 

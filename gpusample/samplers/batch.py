@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 import torch
 
-from .. import checks
-from ..backend import CPU
+from ..basics import checks
+from ..devices.choice import CPU
 from .base import OnSampler, Sampler
 from .iteration import CHUNK, Iteration, pieces
 from .progress import Cursor

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Unpack
 
-from .. import checks
+from ..basics import checks
 from ..orders.mixture import MixtureOrder
 from ..orders.weights import powers, source_weights
 from .base import AllOptions, Sampler

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from .. import checks
+from ..basics import checks
 
 # Accelerate's and Lightning's code that splits a loader's batches among the ranks itself.
 _SHARDERS = ("BatchSamplerShard.", "DataLoaderDispatcher.", "_DatasetSamplerWrapper.")

@@ -6,8 +6,8 @@ import torch
 
 from gpusample_kernels.spec import MASK64, Span
 
-from ..backend import Kernels
-from ..dispatch import Job
+from ..compute.dispatch import Job
+from ..devices.choice import Kernels
 from ..orders.base import Order
 
 

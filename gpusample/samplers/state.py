@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from .. import checks
+from ..basics import checks
 
 FORMAT = 1
 KEYS = ("format", "order", "seed", "epoch", "position")

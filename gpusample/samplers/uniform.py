@@ -5,7 +5,7 @@ from typing import Unpack
 
 import torch
 
-from .. import checks
+from ..basics import checks
 from ..orders.base import Order
 from ..orders.permutation import SliceOrder
 from ..orders.weighted import RangeOrder

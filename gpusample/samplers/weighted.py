@@ -5,9 +5,10 @@ from typing import Any, Self, Unpack
 import numpy as np
 import torch
 
-from .. import backend, checks
-from ..backend import CPU, Place
-from ..functional import weighted_order
+from ..basics import checks
+from ..devices import choice
+from ..devices.choice import CPU, Place
+from ..functions.draws import weighted_order
 from ..orders.base import Order
 from ..orders.weighted import RangeOrder
 from ..orders.weights import as_weights, powers, source_weights
@@ -55,7 +56,7 @@ class WeightedRandomSampler(Sampler):
         if self._sizes is not None:
             return RangeOrder(self._sizes, source_weights(weights, len(self._sizes)), self._requested)
         values = as_weights(weights)
-        place = backend.near(values.device) or Place(CPU)
+        place = choice.near(values.device) or Place(CPU)
         return weighted_order(values, self.replacement, self._requested, place, keep=True)
 
     @classmethod

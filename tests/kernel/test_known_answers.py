@@ -5,7 +5,7 @@ import torch
 
 import gpusample as gs
 import reference
-from gpusample import selfcheck
+from gpusample.compute import selfcheck
 from gpusample_kernels import cpu
 
 CASES = [pytest.param(f, c, id=f"{f}-{i}") for f, cases in selfcheck.cases().items() for i, c in enumerate(cases)]

@@ -10,13 +10,13 @@ import torch
 
 from gpusample_kernels.spec import Span
 
-from .backend import CPU, Kernels
-from .feed import feed
-from .orders.base import Order
-from .orders.mixture import MixtureOrder
-from .orders.permutation import SliceOrder, network
-from .orders.weighted import AliasOrder, RaceOrder, RangeOrder
-from .transfer import link
+from ..devices.choice import CPU, Kernels
+from ..devices.feed import feed
+from ..devices.streams import link
+from ..orders.base import Order
+from ..orders.mixture import MixtureOrder
+from ..orders.permutation import SliceOrder, network
+from ..orders.weighted import AliasOrder, RaceOrder, RangeOrder
 
 Case = dict[str, Any]
 
@@ -24,7 +24,7 @@ Case = dict[str, Any]
 @functools.cache
 def cases() -> dict[str, list[Case]]:
     """The known answers of each family of kernels."""
-    return json.loads(Path(__file__).with_name("known_answers.json").read_text(encoding="utf-8"))
+    return json.loads((Path(__file__).parents[1] / "known_answers.json").read_text(encoding="utf-8"))
 
 
 def fingerprint(indices: list[int]) -> str:

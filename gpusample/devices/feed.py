@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 import torch
 
-from .transfer import Link, Wait
+from .streams import Link, Wait
 
 FIRST_BLOCK = 1024
 

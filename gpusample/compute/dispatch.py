@@ -9,10 +9,11 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 import torch
 
-from . import backend, selfcheck
-from .backend import CPU, Kernels, Place
-from .feed import drain, feed, schedule
-from .transfer import link
+from ..devices import choice
+from ..devices.choice import CPU, Kernels, Place
+from ..devices.feed import drain, feed, schedule
+from ..devices.streams import link
+from . import selfcheck
 
 Result = TypeVar("Result")
 
@@ -47,14 +48,14 @@ def _warn_once(cause: str) -> None:
 
 @functools.cache
 def cpu_engine() -> Engine:
-    return Engine(backend.cpu_kernels(), CPU, False)
+    return Engine(choice.cpu_kernels(), CPU, False)
 
 
 @functools.cache
 def _fault(device: torch.device, family: str) -> str | None:
     """What keeps a family of Triton kernels from working on a device, if anything does."""
     try:
-        kernels = backend.triton_kernels(device)
+        kernels = choice.triton_kernels(device)
     except Exception as error:
         return f"Triton cannot be loaded: {error}"
     if family != "feed" and (fault := _fault(device, "feed")):
@@ -67,23 +68,23 @@ def _fault(device: torch.device, family: str) -> str | None:
 
 
 def engine(device: torch.device, family: str) -> Engine:
-    forced = backend.mode() == "triton"
+    forced = choice.mode() == "triton"
     if device.type != "cuda":
         if not forced:
             return cpu_engine()
-        device = backend.automatic()
+        device = choice.automatic()
     if fault := _fault(device, family):
         if forced:
             raise RuntimeError(f"GPUSAMPLE_BACKEND=triton never falls back, and {fault}")
         _warn_once(fault)
         return cpu_engine()
-    return Engine(backend.triton_kernels(device), device, True)
+    return Engine(choice.triton_kernels(device), device, True)
 
 
 def _survive(error: RuntimeError, place: Place) -> None:
     """Return if `error` says that a GPU we chose is full. Otherwise raise it."""
     full = isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error)
-    if not (full and place.chosen and place.device.type == "cuda") or backend.mode() == "triton":
+    if not (full and place.chosen and place.device.type == "cuda") or choice.mode() == "triton":
         raise error
     _warn_once(f"{place.device} is out of memory")
 

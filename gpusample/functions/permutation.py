@@ -5,10 +5,11 @@ from typing import overload
 
 import torch
 
-from . import checks, dispatch
-from .backend import CPU, Device, Kernels, Place
-from .functional import destination, permutation_job
-from .orders.permutation import network
+from ..basics import checks
+from ..compute import dispatch
+from ..devices.choice import CPU, Device, Kernels, Place
+from ..orders.permutation import network
+from .draws import destination, permutation_job
 
 
 class Permutation:

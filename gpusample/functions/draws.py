@@ -6,13 +6,15 @@ import torch
 
 from gpusample_kernels.spec import Span
 
-from . import backend, checks, dispatch, seeds
-from .backend import Device, Kernels, Place
-from .dispatch import Job
-from .orders.base import Order
-from .orders.permutation import network
-from .orders.weighted import AliasOrder, RaceOrder
-from .orders.weights import as_weights
+from ..basics import checks, seeds
+from ..compute import dispatch
+from ..compute.dispatch import Job
+from ..devices import choice
+from ..devices.choice import Device, Kernels, Place
+from ..orders.base import Order
+from ..orders.permutation import network
+from ..orders.weighted import AliasOrder, RaceOrder
+from ..orders.weights import as_weights
 
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -27,7 +29,7 @@ def destination(
 ) -> tuple[torch.Tensor, Place]:
     """The tensor for `count` indices below `bound`, and where to compute them, by torch's rules."""
     dtype = checks.index_dtype(dtype, out, bound)
-    place = None if device is None else backend.place(device)
+    place = None if device is None else choice.place(device)
     if out is None:
         out = dispatch.empty(count, dtype, place.device if place else hint)
     elif out.numel() == 0:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .backend import CPU
+from .choice import CPU
 
 Wait = Callable[[], object]
 

@@ -1,0 +1,1 @@
+"""Runs orders on kernels that have passed their self-check, and on the CPU where they cannot."""

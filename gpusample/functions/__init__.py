@@ -1,0 +1,1 @@
+"""Functions that return a whole result as one tensor."""
