@@ -4,6 +4,7 @@ With a GPU they run on it. Without one they run on CPU tensors: compiled, under 
 PTXSIM, and otherwise in Triton's interpreter.
 """
 
+import functools
 import importlib.util
 import os
 
@@ -61,6 +62,15 @@ def triton_device(request, monkeypatch):
 
 @pytest.fixture
 def kernels(device):
-    from gpusample.devices import choice
+    from gpusample.compute import engines
 
-    return choice.cpu_kernels() if choice.mode() == "cpu" else choice.triton_kernels(device)
+    return engines.cpu_engine().kernels if os.environ["GPUSAMPLE_BACKEND"] == "cpu" else engines.triton_kernels(device)
+
+
+@pytest.fixture
+def unchecked(monkeypatch):
+    """As in a new process, no kernel has had its self-check and no fallback has been announced."""
+    from gpusample.compute import engines
+
+    monkeypatch.setattr(engines, "_checked_kernels", functools.cache(engines._checked_kernels.__wrapped__))
+    monkeypatch.setattr(engines, "_warned", set())

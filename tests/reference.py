@@ -208,6 +208,15 @@ def read(index, length, epoch, start, step, count):
     return [index((epoch + t // length) % B64, t % length) for t in range(start, start + count * step, step)]
 
 
+def weights_of(case):
+    weights = case["weights"] * case.get("repeat", 1)
+    return [struct.unpack("f", struct.pack("f", w))[0] for w in weights] if case.get("dtype") == "float32" else weights
+
+
+def table_of(weights):
+    return [other * B32 + threshold for threshold, other in alias_table(weights)]
+
+
 def answer(family, case):
     """The fields of a known answer that follow from the others."""
     seed, epoch, start, step, count = (case.get(name) for name in ("seed", "epoch", "start", "step", "count"))
@@ -217,12 +226,22 @@ def answer(family, case):
     elif family == "rows":
         rows = range(case["size"])[start::step]
         indices = [rows[permutation(len(rows), seed, 0, i)] for i in range(count)]
+    elif family in ("summary", "alias_table", "winners"):
+        weights = weights_of(case)
+        positive = [bits_of(w) for w in weights if w]
+        indices = [len(positive), min(positive), max(positive), weights_hash(weights)]
+        if family != "summary":
+            found["summary"] = indices
+            indices = (
+                table_of(weights) if family == "alias_table" else read(race(seed, weights), B64, epoch, 0, 1, count)
+            )
+    elif family == "alias_draws":
+        found["table"] = table_of(weights_of(case))
+        indices = read(alias(seed, weights_of(case)), case["length"], epoch, start, step, count)
     elif family == "permutation":
         indices = read(sliced(seed, **case["slice"]), case["slice"]["length"], epoch, start, step, count)
     else:
-        length, weights = case["length"], case["weights"] * case.get("repeat", 1)
-        if case.get("dtype") == "float32":
-            weights = [struct.unpack("f", struct.pack("f", w))[0] for w in weights]
+        length, weights = case["length"], weights_of(case)
         if family in ("alias", "race"):
             order = (alias if family == "alias" else race)(seed, weights)
             found["order"] = f"{family} size={len(weights)} num_samples={length} weights={weights_hash(weights):016x}"

@@ -1,11 +1,18 @@
 """Helpers that several test files use."""
 
+import contextlib
+import gc
 import itertools
+import json
 import os
+import re
 import signal
 import subprocess
 import sys
 from pathlib import Path
+
+import pytest
+import torch
 
 import gpusample as gs
 
@@ -70,3 +77,47 @@ def torchrun(ranks, *arguments, **options):
     """Real processes on the CPU, on a free loopback port."""
     launch = ["--nproc-per-node", ranks, "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     return python("-m", "torch.distributed.run", *launch, *arguments, CUDA_VISIBLE_DEVICES="", **options)
+
+
+def code_of(text):
+    return "\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL))
+
+
+def run_page(text, folder):
+    """What a page's code prints, run as one program."""
+    script = f"import sys\nsys.path.append({str(ROOT / 'examples')!r})\n{code_of(text)}\nprint('reached the end')"
+    return python("-c", script, cwd=folder).stdout
+
+
+def in_fork(work):
+    """What `work` returns in a forked child, or the exception's message. The child must not crash."""
+    reader, writer = os.pipe()
+    if not (child := os.fork()):
+        try:
+            try:
+                result = work()
+            except Exception as error:
+                result = f"{type(error).__name__}: {error}"
+            gc.collect()
+            with open(writer, "w") as pipe:
+                json.dump(result, pipe)
+        finally:
+            os._exit(0)
+    os.close(writer)
+    with open(reader) as pipe:
+        text = pipe.read()
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 0
+    return json.loads(text)
+
+
+@contextlib.contextmanager
+def no_sync():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+# For a file whose tests all need CUDA, and must not pass by falling back.
+ON_GPU = [pytest.mark.gpu, pytest.mark.filterwarnings("error:gpusample computes")]

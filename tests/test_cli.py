@@ -250,6 +250,14 @@ def test_doctor_checks_and_times_every_family():
     assert all(check["seconds"] > 0 for name, check in report["checks"].items() if name != "feed")
 
 
+def test_doctor_refuses_a_device_that_has_no_kernels(capsys):
+    assert call("doctor --device meta") == 1
+    assert capsys.readouterr() == (
+        "",
+        "gpusample: error: --device must be auto, cpu, cuda or cuda:N, got 'meta': no kernel runs there\n",
+    )
+
+
 @pytest.mark.parametrize(("shortest", "cause"), [(0, "known answer 0"), (3000, "differs from the CPU's")])
 def test_doctor_exits_with_1_on_a_mismatch(monkeypatch, capsys, shortest, cause):
     def draws(out, table, key, span, right=cpu.alias_draws):

@@ -1,14 +1,14 @@
 """The feed, the self-check and the fallback, against stand-ins for a GPU."""
 
-import contextlib
 import types
 import warnings
 
+import numpy as np
 import pytest
 import torch
 
 import gpusample as gs
-from gpusample.compute import dispatch, selfcheck
+from gpusample.compute import answers, dispatch, engines
 from gpusample.devices import choice, feed, streams
 from gpusample_kernels import cpu
 from support import python, take
@@ -18,6 +18,8 @@ GPU = torch.device("cuda", 0)
 
 class LateLink(streams.Link):
     """A copy spoils its target when it starts, and completes only when awaited, after those before it."""
+
+    error = torch.OutOfMemoryError("CUDA out of memory")
 
     def __init__(self, pinned=False, fails_at=None):
         self.pinned, self.fails_at, self.queue, self.sent, self.buffers = pinned, fails_at, [], 0, 0
@@ -32,7 +34,7 @@ class LateLink(streams.Link):
     def send(self, compute, host):
         self.sent += 1
         if self.sent == self.fails_at:
-            raise torch.OutOfMemoryError("CUDA out of memory")
+            raise self.error
         host.fill_(-1)
         self.queue.append(copy := lambda: compute(host))
 
@@ -50,14 +52,14 @@ def count_up(out, first):
 @pytest.mark.parametrize("total", [0, 1, 1024, 1025, 50_000])
 def test_the_ring_waits_for_each_block_and_reuses_none_too_early(total):
     link = LateLink()
-    blocks = [block.clone() for block in feed.feed(link, count_up, feed.schedule(0, total, 4096))]
+    blocks = [block.clone() for block in feed.feed(link, count_up, feed.block_sizes(0, total, 4096))]
     assert [x for block in blocks for x in block.tolist()] == list(range(total))
     assert link.buffers <= 3
 
 
 def test_the_feed_is_one_block_ahead_and_starts_small():
     link = LateLink()
-    blocks = feed.feed(link, count_up, feed.schedule(0, None, 2**14))
+    blocks = feed.feed(link, count_up, feed.block_sizes(0, None, 2**14))
     assert [(len(next(blocks)), link.sent, len(link.queue)) for _ in range(4)] == [
         (1024, 2, 1),
         (4096, 3, 1),
@@ -74,57 +76,21 @@ def test_a_host_tensor_is_filled_block_by_block(pinned):
     assert link.buffers == (0 if pinned else 2)
 
 
-def test_the_cuda_link_works_on_its_own_stream_and_restores_the_callers(monkeypatch):
-    log = []
-
-    @contextlib.contextmanager
-    def scope(what):
-        log.append(f"enter {what}")
-        yield
-        log.append(f"leave {what}")
-
-    class Stream:
-        def __init__(self, device, priority):
-            pass
-
-        def __str__(self):
-            return "side"
-
-        def record_event(self):
-            log.append("record")
-            return types.SimpleNamespace(synchronize=lambda: log.append("wait"))
-
-    class Host:
-        dtype = torch.int64
-
-        def __len__(self):
-            return 4
-
-        def copy_(self, block, non_blocking):
-            log.append(f"copy {len(block)} non_blocking={non_blocking}")
-
-    for name, value in {"Stream": Stream, "device": scope, "stream": scope}.items():
-        monkeypatch.setattr(torch.cuda, name, value)
-    streams.CudaLink(torch.device("meta")).send(lambda block: log.append(f"launch on {block.device}"), Host())()
-    expected = "enter meta, enter side, launch on meta, copy 4 non_blocking=True, record, leave side, leave meta, wait"
-    assert ", ".join(log) == expected
-
-
 @pytest.fixture
-def pretend(monkeypatch):
-    """ "auto" finds a GPU, whose kernels are the CPU's twins and whose copies are late."""
+def pretend(monkeypatch, unchecked):
+    """A GPU for "auto" to find, whose kernels are the CPU's twins and whose copies are late."""
     gpu = types.SimpleNamespace(kernels=types.SimpleNamespace(**vars(cpu)), link=LateLink())
-    compute = selfcheck.compute
+    compute = answers.compute
     monkeypatch.delenv("GPUSAMPLE_BACKEND", raising=False)
-    monkeypatch.setattr(choice, "automatic", lambda: GPU)
-    monkeypatch.setattr(choice, "triton_kernels", lambda device: gpu.kernels)
-    monkeypatch.setattr(selfcheck, "compute", lambda kernels, device, *case: compute(kernels, choice.CPU, *case))
-    monkeypatch.setattr(dispatch, "_warned", set())
-    for module in (dispatch, selfcheck):
-        monkeypatch.setattr(module, "link", lambda device: gpu.link)
-    dispatch._fault.cache_clear()
-    yield gpu
-    dispatch._fault.cache_clear()
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    for name in ("is_current_stream_capturing", "get_sync_debug_mode", "synchronize"):
+        monkeypatch.setattr(torch.cuda, name, lambda *_: False)
+    monkeypatch.setattr(choice, "gpu_in_use", lambda: GPU)
+    monkeypatch.setattr(engines, "triton_kernels", lambda device: gpu.kernels)
+    monkeypatch.setattr(answers, "compute", lambda kernels, device, *case: compute(kernels, choice.CPU, *case))
+    monkeypatch.setattr(streams, "link", lambda device: gpu.link)
+    monkeypatch.setattr(streams, "wait_until_writable", lambda *_: None)
+    return gpu
 
 
 N = 2**16
@@ -148,7 +114,7 @@ def no_triton(gpu, monkeypatch):
     def load(device):
         raise ModuleNotFoundError("No module named 'triton'")
 
-    monkeypatch.setattr(choice, "triton_kernels", load)
+    monkeypatch.setattr(engines, "triton_kernels", load)
 
 
 def wrong_bits(gpu, monkeypatch):
@@ -156,7 +122,7 @@ def wrong_bits(gpu, monkeypatch):
 
 
 def no_compile(gpu, monkeypatch):
-    def block(*arguments):
+    def block(out, net, pass_, start, step):
         raise RuntimeError("ptxas failed")
 
     gpu.kernels.block = block
@@ -202,19 +168,69 @@ def test_a_named_device_reports_running_out_of_memory(pretend, monkeypatch):
         gs.randperm(5, device="cuda:0", out=torch.empty(5, dtype=torch.int64))
 
 
-def test_auto_honours_local_rank_the_cpu_setting_and_forks(monkeypatch):
-    monkeypatch.delenv("GPUSAMPLE_BACKEND", raising=False)
-    for name, value in {"is_available": True, "is_initialized": False, "device_count": 4, "current_device": 1}.items():
-        monkeypatch.setattr(torch.cuda, name, lambda value=value: value)
-    assert choice.automatic() == torch.device("cuda", 1)
-    monkeypatch.setenv("LOCAL_RANK", "3")
-    assert choice.automatic() == torch.device("cuda", 3)
-    monkeypatch.setattr(choice, "_forked", True)
-    assert choice.automatic() == choice.CPU
-    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
-    assert choice.automatic() == torch.device("cuda", 1)
+@pytest.mark.parametrize("read", [list, lambda sampler: sampler.indices()])
+def test_no_other_error_is_taken_for_a_full_gpu(pretend, read):
+    take(gs.RandomSampler(N, seed=0), 1)
+    pretend.link.fails_at, pretend.link.error = pretend.link.sent + 1, RuntimeError("CUDA error: invalid argument")
+    with pytest.raises(RuntimeError, match="invalid argument"):
+        read(gs.RandomSampler(N, seed=0))
+
+
+def test_a_host_tensor_longer_than_a_block_is_filled_from_any_offset(pretend, monkeypatch):
+    monkeypatch.setattr(dispatch, "BULK_BLOCK", 1000)
+    assert gs.RandomSampler(N, seed=0).indices(777, 2500).tolist() == EXPECTED[777:3277]
+    assert pretend.link.sent == 5 + 3  # after the self-check's
+
+
+@pytest.mark.parametrize("output", ["numpy", "tensor"])
+def test_batches_own_their_memory_though_the_ring_is_reused(pretend, output):
+    batches = list(gs.BatchSampler(gs.RandomSampler(N, seed=0, block_size=2000), 100, output=output))
+    assert np.concatenate(batches).tolist() == EXPECTED
+    assert batches[0].base is None if output == "numpy" else batches[0].untyped_storage().nbytes() == 800
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        torch.OutOfMemoryError("tried to allocate 2 MiB"),
+        RuntimeError("Triton Error [CUDA]: out of memory"),
+        RuntimeError("CUDA error: operation not permitted when stream is capturing"),
+        MemoryError(),
+    ],
+)
+def test_a_passing_error_in_the_self_check_is_not_remembered(pretend, error):
+    pretend.link.fails_at, pretend.link.error = 1, error
+    with pytest.warns(RuntimeWarning, match="must wait"):
+        assert list(gs.RandomSampler(N, seed=0)) == EXPECTED
+    assert pretend.link.sent == 1
+    assert list(gs.RandomSampler(N, seed=0)) == EXPECTED
+    assert pretend.link.sent == 1 + 5 + 4
+
+
+def test_a_real_failure_is_remembered(pretend):
+    pretend.link.fails_at, pretend.link.error = 1, RuntimeError("CUDA error: invalid argument")
+    with pytest.warns(RuntimeWarning, match="invalid argument"):
+        assert list(gs.RandomSampler(N, seed=0)) == list(gs.RandomSampler(N, seed=0)) == EXPECTED
+    assert pretend.link.sent == 1
+
+
+@pytest.mark.parametrize("told_by", ["its message", "the next call"])
+def test_an_error_that_poisons_the_context_is_raised_and_no_fallback_announced(pretend, monkeypatch, told_by):
+    def fail(*_):
+        raise RuntimeError("CUDA error: of a kind not yet invented")
+
+    message = "an illegal memory access was encountered" if told_by == "its message" else "unknown error"
+    pretend.link.fails_at, pretend.link.error = 1, RuntimeError(f"CUDA error: {message}")
+    if told_by == "the next call":
+        monkeypatch.setattr(torch.cuda, "synchronize", fail)
+    with warnings.catch_warnings(action="error"), pytest.raises(RuntimeError, match="CUDA is unusable"):
+        list(gs.RandomSampler(N, seed=0))
+
+
+def test_the_backend_setting_keeps_auto_on_the_cpu_and_is_checked(pretend, monkeypatch):
     monkeypatch.setenv("GPUSAMPLE_BACKEND", "cpu")
-    assert choice.automatic() == choice.CPU
+    assert list(gs.RandomSampler(N, seed=0)) == gs.randperm(N, seed=0, device="auto").tolist() == EXPECTED
+    assert pretend.link.sent == 0
     monkeypatch.setenv("GPUSAMPLE_BACKEND", "gpu")
     with pytest.raises(ValueError, match="GPUSAMPLE_BACKEND"):
         gs.randperm(3)

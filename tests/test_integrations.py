@@ -1,13 +1,12 @@
 """Lightning and the Hugging Face Trainer in one process, resumed from every checkpoint that they write."""
 
-import lightning
 import pytest
 import torch
-import transformers
-from lightning.pytorch.callbacks import ModelCheckpoint
 
 import gpusample as gs
-from gpusample.integrations.transformers import Trainer
+
+lightning, transformers = pytest.importorskip("lightning"), pytest.importorskip("transformers")
+Trainer = pytest.importorskip("gpusample.integrations.transformers").Trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -38,7 +37,7 @@ class Recorder(lightning.LightningModule):
 def test_lightning_resumes_from_every_checkpoint(tmp_path, when, options):
     def fit(folder, path=None):
         loader = gs.DataLoader(range(11), 3, sampler=gs.RandomSampler(11, seed=1, **options))
-        saver = ModelCheckpoint(folder, "{step}", save_top_k=-1, **when)
+        saver = lightning.pytorch.callbacks.ModelCheckpoint(folder, "{step}", save_top_k=-1, **when)
         quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
         trainer = lightning.Trainer(accelerator="cpu", max_epochs=3, callbacks=saver, **quiet)
         trainer.fit(task := Recorder(), loader, gs.DataLoader(range(9), 2), ckpt_path=path)

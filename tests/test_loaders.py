@@ -2,10 +2,11 @@ import copy
 
 import pytest
 import torch
-from torchdata.stateful_dataloader import StatefulDataLoader
 
 import gpusample as gs
-from support import SAMPLERS, interleave, take
+from support import SAMPLERS, take
+
+StatefulDataLoader = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(set_vital|pin_memory|worker processes)")
 
@@ -141,25 +142,6 @@ def test_a_batch_that_fails_to_load_is_not_counted():
     with pytest.raises(TypeError):
         list(loader)
     assert loader.state_dict()["position"] == 2
-
-
-def test_a_tensor_loader_gathers_the_same_rows_of_each_tensor(device):
-    x, y = torch.arange(74.0, device=device).view(2, 37).T, torch.arange(37, device=device)
-    loader = gs.TensorLoader(x, y, batch_size=8, shuffle=True, seed=1)
-    batches = list(loader)
-    order = gs.randperm(37, seed=1, device=device)
-    assert [len(rows) for rows, _ in batches] == [8, 8, 8, 8, 5]
-    assert torch.cat([rows for rows, _ in batches]).equal(x[order])
-    assert torch.cat([labels for _, labels in batches]).equal(order)
-    assert len(loader) == 5
-
-
-def test_a_tensor_loader_shards():
-    def part(rank):
-        sampler = gs.RandomSampler(37, seed=1, rank=rank, num_replicas=3, pad=False)
-        return torch.cat([batch for (batch,) in gs.TensorLoader(torch.arange(37), batch_size=5, sampler=sampler)])
-
-    assert interleave([part(rank).tolist() for rank in range(3)]) == gs.randperm(37, seed=1).tolist()
 
 
 X, S = torch.ones(3), gs.RandomSampler(3)

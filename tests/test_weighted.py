@@ -2,13 +2,14 @@ import itertools
 import warnings
 
 import numpy as np
-import pandas as pd
 import pytest
 import torch
 
 import gpusample as gs
 from bench.quality import binomial, chi_square
 from support import SIGMAS, take
+
+pd = pytest.importorskip("pandas")
 
 
 def counts(indices, size):

@@ -1,11 +1,12 @@
 """Weights files as people save them give the right values, or an error that names the line."""
 
 import numpy as np
-import pandas as pd
 import pytest
 import torch
 
 from gpusample.cli.weights_file import read_weights
+
+pd = pytest.importorskip("pandas")
 
 VALUES = [0.5, 2.0, 1250.25, 0.0]
 PLAIN = "0.5\n2\n1250.25\n0\n"

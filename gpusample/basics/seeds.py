@@ -1,11 +1,14 @@
 """From a seed or a generator to the keys that the kernels take."""
 
 import struct
+import threading
 from hashlib import blake2b
 
 import torch
 
 from . import checks
+
+_advancing = threading.Lock()  # threads that share a generator must not read the same offset
 
 
 def resolve(seed: int | None, generator: torch.Generator | None) -> int:
@@ -16,9 +19,31 @@ def resolve(seed: int | None, generator: torch.Generator | None) -> int:
         return checks.integer("seed", seed, 0, checks.MAX_SEED)
     if generator is not None and not isinstance(generator, torch.Generator):
         raise TypeError(f"generator must be a torch.Generator, got {generator!r}; pass an integer as seed=")
+    if generator is not None and generator.device.type == "cuda":
+        return _from_cuda(generator)
+    return _draw(generator)
+
+
+def _draw(generator: torch.Generator | None) -> int:
     device = "cpu" if generator is None else generator.device
     word = torch.empty((), dtype=torch.int64, device=device).random_(-(2**63), None, generator=generator)
     return int(word) & checks.MAX_SEED
+
+
+def _from_cuda(generator: torch.Generator) -> int:
+    """A CUDA generator's state is a seed and an offset on the host, so the GPU need not be asked."""
+    with _advancing:
+        try:
+            offset = generator.get_offset()
+        except RuntimeError as error:
+            if "does not use offset" not in str(error):
+                raise
+            twin = torch.Generator().set_state(generator.get_state())  # a simulated device's has the CPU's state
+            seed = _draw(twin)
+            generator.set_state(twin.get_state())
+            return seed
+        generator.set_offset(offset + 4)  # the smallest step that torch allows
+        return key(b"generator", generator.initial_seed(), offset)
 
 
 def key(purpose: bytes, *fields: int) -> int:

@@ -11,24 +11,17 @@ from typing import Any
 
 import torch
 
-from gpusample_kernels.spec import Span
-
 from .. import __version__
 from ..basics import checks
-from ..compute import selfcheck
+from ..compute import answers, engines, selfcheck
+from ..compute.families import FAMILIES, SEED
 from ..devices import choice
-from ..devices.choice import CPU, Kernels
-from ..devices.feed import feed, schedule
+from ..devices.choice import CPU
+from ..devices.feed import block_sizes, feed
 from ..devices.streams import link
-from ..orders.base import Order
-from ..orders.mixture import MixtureOrder
-from ..orders.permutation import SliceOrder, network
-from ..orders.weighted import AliasOrder, RaceOrder, RangeOrder
+from ..orders.base import Kernels
 
-SEED = 7
 MOST = 2**24  # torch.multinomial takes no more weights
-
-Fill = Callable[..., None]
 
 
 def versions() -> dict[str, str]:
@@ -43,39 +36,18 @@ def versions() -> dict[str, str]:
 
 def _choose(asked: str) -> tuple[torch.device, str]:
     if asked != "auto":
-        return choice.place(asked).device, "--device names it"
+        device = choice.target_for(asked).device
+        if device.type not in ("cpu", "cuda"):
+            raise ValueError(f"--device must be auto, cpu, cuda or cuda:N, got {asked!r}: no kernel runs there")
+        return device, "--device names it"
     if choice.mode() == "cpu":
         return CPU, "GPUSAMPLE_BACKEND is cpu"
-    return choice.automatic(), choice.cuda_obstacle() or "it is this process's CUDA device"
+    return choice.best_device(), choice.cuda_obstacle() or "it is this process's CUDA device"
 
 
-def _prepare(family: str, kernels: Kernels, weights: torch.Tensor) -> Fill:
-    """One index for each weight from a family's kernels, on the weights' device."""
-    count, sizes, shares = len(weights), [10**12, 1000, 1], [0.5, 0.3, 0.2]
-    if family in ("lookup", "rows"):
-        values, net = torch.arange(count, device=weights.device), network(count, SEED)
-        if family == "lookup":
-            return lambda out, first: kernels.lookup(out, values[first : first + len(out)], net, 0, True)
-        return lambda out, first: kernels.shuffle_rows(out[:, None], values[:, None], net, first)
-    orders: dict[str, Callable[[], Order]] = {
-        "permutation": lambda: SliceOrder("", count, count, count),
-        "alias": lambda: AliasOrder(kernels, weights, count),
-        "race": lambda: RaceOrder(kernels, weights, count),
-        "ranges": lambda: RangeOrder(sizes, shares, count),
-        "mixture": lambda: MixtureOrder(sizes, shares, count),
-    }
-    order = orders[family]()
-    return lambda out, first: order.fill(kernels, out, SEED, Span(0, first, 1, count))
-
-
-def _peer(family: str, weights: torch.Tensor) -> tuple[str, Callable[[], object]]:
-    count, device = len(weights), weights.device
-    if family in ("alias", "race", "mixture"):
-        few = weights[:3] if family == "mixture" else weights
-        return "multinomial", lambda: torch.multinomial(few, count, replacement=family != "race")
-    if family == "ranges":
-        return "randint", lambda: torch.randint(10**12, (count,), device=device)
-    return "randperm", lambda: torch.randperm(count, device=device)
+def _synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
 
 
 def _seconds(work: Callable[[], object], device: torch.device) -> float:
@@ -84,26 +56,25 @@ def _seconds(work: Callable[[], object], device: torch.device) -> float:
     for _ in range(2):
         start = time.perf_counter()
         work()
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
+        _synchronize(device)
         times.append(time.perf_counter() - start)
     return min(times)
 
 
-def _examine(family: str, kernels: Kernels, device: torch.device, count: int) -> dict[str, Any]:
-    selfcheck.verify(kernels, device, family)
-    weights = torch.rand(count, generator=torch.Generator().manual_seed(SEED), device=CPU) + 0.01
-    expected, near = torch.empty(count, dtype=torch.int64, device=CPU), weights.to(device)
-    _prepare(family, choice.cpu_kernels(), weights)(expected, 0)
-    fill, out = _prepare(family, kernels, near), torch.empty_like(expected, device=device)
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)  # the feed's stream does not wait for this one
-    arrived = torch.cat([block.clone() for block in feed(link(device), fill, schedule(0, count, 2**19))])
+def _examine(name: str, kernels: Kernels, device: torch.device, count: int) -> dict[str, Any]:
+    family = FAMILIES[name]
+    for section in dict.fromkeys([*family.kernels.values(), name]):
+        answers.verify(kernels, device, section)
+    on_host = torch.rand(count, generator=torch.Generator().manual_seed(SEED), device=CPU) + 0.01
+    expected, weights = torch.empty(count, dtype=torch.int64, device=CPU), on_host.to(device)
+    family.sample(engines.cpu_engine().kernels, on_host)(expected, 0)
+    write, out = family.sample(kernels, weights), torch.empty_like(expected, device=device)
+    _synchronize(device)  # the feed's stream does not wait for this one
+    arrived = torch.cat([block.clone() for block in feed(link(device), write, block_sizes(0, count, 2**19))])
     if not arrived.equal(expected):
         raise RuntimeError(f"position {int((arrived != expected).nonzero()[0])} differs from the CPU's")
-    peer, work = _peer(family, near)
-    ours = _seconds(lambda: _prepare(family, kernels, near)(out, 0), device)
-    return {"seconds": ours, "peer": f"torch.{peer}", "peer_seconds": _seconds(work, device)}
+    ours = _seconds(lambda: family.sample(kernels, weights)(out, 0), device)
+    return {"seconds": ours, "peer": family.peer_name, "peer_seconds": _seconds(lambda: family.peer(weights), device)}
 
 
 def _attempt(check: Callable[[], dict[str, Any] | None]) -> dict[str, Any]:
@@ -124,7 +95,7 @@ def _show(name: str, result: dict[str, Any]) -> None:
 def run(arguments: argparse.Namespace) -> int:
     count, (device, reason) = checks.integer("--count", arguments.count, 3, MOST), _choose(arguments.device)
     triton = device.type == "cuda" or choice.mode() == "triton"
-    load = functools.partial(choice.triton_kernels, device) if triton else choice.cpu_kernels
+    load = functools.partial(engines.triton_kernels, device) if triton else lambda: engines.cpu_engine().kernels
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
     report: dict[str, Any] = {
         "versions": versions(),
@@ -138,8 +109,8 @@ def run(arguments: argparse.Namespace) -> int:
         print(*(f"{name:<12} {version}" for name, version in report["versions"].items()), sep="\n")
         print(f"{'device':<12} {report['device']}, because {reason}\n{'kernels':<12} {report['kernels']}\n")
         print(f"Known answers, then {count:,} indices through the feed against the CPU's, then the time:")
-    work: dict[str, Callable[[], dict[str, Any] | None]] = {"feed": lambda: selfcheck.verify(load(), device, "feed")}
-    for family in selfcheck.cases():
+    work: dict[str, Callable[[], dict[str, Any] | None]] = {"feed": lambda: selfcheck.verify_feed(device)}
+    for family in FAMILIES:
         work[family] = functools.partial(lambda family: _examine(family, load(), device, count), family)
     for family, check in work.items():
         report["checks"][family] = result = _attempt(check)

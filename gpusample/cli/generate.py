@@ -12,7 +12,10 @@ from tqdm import tqdm
 
 from ..basics import checks
 from ..compute import dispatch
+from ..compute.engines import allow_fallback
+from ..devices import choice
 from ..samplers.base import OptionsAndRanks, Sampler
+from ..samplers.placement import GPU_WORTH
 from ..samplers.progress import Point
 from ..samplers.uniform import RandomSampler
 from ..samplers.weighted import WeightedRandomSampler
@@ -57,6 +60,15 @@ def _sampler(arguments: argparse.Namespace, rank: int, world: int) -> Sampler:
     return RandomSampler(checks.integer("N", arguments.n), bool(arguments.replacement), arguments.num_samples, **common)
 
 
+def _start_gpu() -> None:
+    """A sampler's "auto" uses only a GPU that the process already does."""
+    target = choice.target_for("auto")
+    try:
+        torch.empty(1, device=target.device)
+    except RuntimeError as error:
+        allow_fallback(error, target)
+
+
 def _print(fill: Callable[[np.ndarray, int], None], count: int, bar: tqdm) -> None:
     for first in range(0, count, 2**16):
         block = np.empty(min(2**16, count - first), np.int64)
@@ -81,6 +93,8 @@ def run(arguments: argparse.Namespace) -> int:
     sampler = _sampler(arguments, rank, world)
     checks.index_dtype(getattr(torch, arguments.dtype), None, sampler._order.bound)
     sampler.set_epoch(arguments.epoch)
+    if arguments.device == "auto" and len(sampler) * world >= GPU_WORTH:
+        _start_gpu()
     job, place, count = sampler._my_share(Point(sampler.epoch, 0)).job, sampler._place(), len(sampler)
 
     def fill(block: np.ndarray, first: int) -> None:

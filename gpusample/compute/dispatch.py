@@ -1,7 +1,6 @@
-"""Runs work on a device's kernels once they have passed their self-check, and on the CPU when they cannot."""
+"""Runs a job into one tensor, or block after block."""
 
 import functools
-import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
@@ -9,11 +8,12 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 import torch
 
-from ..devices import choice
-from ..devices.choice import CPU, Kernels, Place
-from ..devices.feed import drain, feed, schedule
-from ..devices.streams import link
-from . import selfcheck
+from ..devices import choice, forks, streams
+from ..devices.choice import CPU, Target
+from ..devices.errors import Unusable
+from ..devices.feed import block_sizes, drain, feed
+from ..orders.base import Kernels, Order
+from .engines import Engine, allow_fallback, cpu_engine, engine_for
 
 Result = TypeVar("Result")
 
@@ -24,76 +24,42 @@ THREAD_WORTH = 2**18  # fewer indices than this take less time than starting a t
 
 
 class Job(NamedTuple):
-    """A sequence that can be computed anywhere: `fill(kernels, out, first)` writes its items from `first` on."""
+    """A sequence that can be computed anywhere: `write(kernels, out, first)` gives its items from `first` on."""
 
-    family: str
-    fill: Callable[..., None]
+    families: tuple[str, ...]
+    write: Callable[..., None]
+    order: Order | None = None  # the one whose tables it reads
     threadsafe: bool = True
 
-
-class Engine(NamedTuple):
-    kernels: Kernels
-    device: torch.device
-    triton: bool
+    @classmethod
+    def of(cls, order: Order, write: Callable[..., None]) -> "Job":
+        return cls((order.family,), write, order, order.threadsafe)
 
 
-_warned: set[str] = set()
+def _engine(target: Target, families: tuple[str, ...], order: Order | None) -> Engine:
+    """The target's engine, unless the choice was ours and it would move too large a table."""
+    moves_table = order is not None and target.automatic and target.device.type == "cuda" and order.home == CPU
+    if order and moves_table and not choice.has_room(target.device, order.gpu_bytes):
+        order.leave_gpu()
+        return engine_for(CPU, families)
+    return engine_for(target.device, families)
 
 
-def _warn_once(cause: str) -> None:
-    if cause not in _warned:
-        _warned.add(cause)
-        warnings.warn(f"gpusample computes the same indices on the CPU, because {cause}", RuntimeWarning, stacklevel=2)
-
-
-@functools.cache
-def cpu_engine() -> Engine:
-    return Engine(choice.cpu_kernels(), CPU, False)
-
-
-@functools.cache
-def _fault(device: torch.device, family: str) -> str | None:
-    """What keeps a family of Triton kernels from working on a device, if anything does."""
+def run(
+    families: tuple[str, ...], target: Target, work: Callable[[Engine], Result], order: Order | None = None
+) -> Result:
+    """Do the work on the target, or else on the CPU."""
     try:
-        kernels = choice.triton_kernels(device)
-    except Exception as error:
-        return f"Triton cannot be loaded: {error}"
-    if family != "feed" and (fault := _fault(device, "feed")):
-        return fault
-    try:
-        selfcheck.verify(kernels, device, family)
-    except Exception as error:
-        return f"the self-check of {family!r} failed on {device}: {type(error).__name__}: {error}"
-    return None
-
-
-def engine(device: torch.device, family: str) -> Engine:
-    forced = choice.mode() == "triton"
-    if device.type != "cuda":
-        if not forced:
-            return cpu_engine()
-        device = choice.automatic()
-    if fault := _fault(device, family):
-        if forced:
-            raise RuntimeError(f"GPUSAMPLE_BACKEND=triton never falls back, and {fault}")
-        _warn_once(fault)
-        return cpu_engine()
-    return Engine(choice.triton_kernels(device), device, True)
-
-
-def _survive(error: RuntimeError, place: Place) -> None:
-    """Return if `error` says that a GPU we chose is full. Otherwise raise it."""
-    full = isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error)
-    if not (full and place.chosen and place.device.type == "cuda") or choice.mode() == "triton":
-        raise error
-    _warn_once(f"{place.device} is out of memory")
-
-
-def run(family: str, place: Place, work: Callable[[Engine], Result]) -> Result:
-    try:
-        return work(engine(place.device, family))
+        return work(_engine(target, families, order))
     except RuntimeError as error:
-        _survive(error, place)
+        if isinstance(error, Unusable) and streams.capturing():
+            raise RuntimeError(
+                f"gpusample cannot be captured in this CUDA graph, because {error}. Make the same call once before "
+                "the capture, with its result on the GPU"
+            ) from None
+        allow_fallback(error, target)
+    if order:
+        order.leave_gpu()
     return work(cpu_engine())
 
 
@@ -106,17 +72,12 @@ def empty(count: int, dtype: torch.dtype, device: torch.device | None) -> torch.
 
 
 def _on_threads(job: Job, kernels: Kernels, out: torch.Tensor, first: int) -> None:
-    count = out.shape[0]
-    worth = out.numel() // THREAD_WORTH
-    if worth < 2 or not job.threadsafe:
-        job.fill(kernels, out, first)
-        return
-    threads = min(torch.get_num_threads(), worth)
+    count, threads = out.shape[0], min(torch.get_num_threads(), out.numel() // THREAD_WORTH)
     size = min(BULK_BLOCK, -(-count // threads))
     starts = range(0, count, size)
 
     def piece(start: int) -> None:
-        job.fill(kernels, out[start : start + size], first + start)
+        job.write(kernels, out[start : start + size], first + start)
 
     if threads == 1:
         for start in starts:
@@ -126,46 +87,66 @@ def _on_threads(job: Job, kernels: Kernels, out: torch.Tensor, first: int) -> No
             list(pool.map(piece, starts))
 
 
-def _fill(job: Job, out: torch.Tensor, first: int, engine: Engine) -> None:
+def write_with(job: Job, out: torch.Tensor, first: int, engine: Engine) -> None:
+    """Bring an engine's result to `out`, wherever that is."""
     if engine.triton and out.is_cpu and out.ndim == 1:
-        offset = first
-        drain(link(engine.device), lambda out, first: job.fill(engine.kernels, out, offset + first), out, BULK_BLOCK)
+        offset, kernels = first, engine.kernels
+        drain(kernels.link(), lambda out, first: job.write(kernels, out, offset + first), out, BULK_BLOCK)
     elif out.device != engine.device or not out.is_contiguous():
         for start in range(0, len(out), BULK_BLOCK):
             part = out[start : start + BULK_BLOCK]
             staged = torch.empty(part.shape, dtype=out.dtype, device=engine.device)
-            _fill(job, staged, first + start, engine)
+            write_with(job, staged, first + start, engine)
             part.copy_(staged)
-    elif engine.triton:
-        job.fill(engine.kernels, out, first)
+    elif engine.triton or not job.threadsafe or out.numel() < 2 * THREAD_WORTH:
+        job.write(engine.kernels, out, first)
     else:
         _on_threads(job, engine.kernels, out, first)
 
 
-def fill(job: Job, out: torch.Tensor, place: Place, first: int = 0) -> torch.Tensor:
-    """Compute at `place` into `out`, wherever that is."""
+def fill(job: Job, out: torch.Tensor, target: Target, first: int = 0) -> torch.Tensor:
+    """Compute on the target into `out`."""
     if out.numel() and not out.is_meta:
-        run(job.family, place, functools.partial(_fill, job, out, first))
+        if out.is_cpu and target.device.type == "cuda":
+            streams.wait_until_writable(out, target.device)
+        run(job.families, target, functools.partial(write_with, job, out, first), job.order)
     return out
 
 
+def _through_feed(job: Job, engine: Engine, sizes: Iterator[tuple[int, int]], unit: int) -> Iterator[torch.Tensor]:
+    """Ends early in a forked child, which may not so much as read the ring, and when a graph capture begins."""
+    size, depth = max(1, CPU_BLOCK // unit) * unit, forks.depth
+    for block in feed(engine.kernels.link(), functools.partial(job.write, engine.kernels), sizes):
+        values = block.numpy()
+        for first in range(0, len(values), size):
+            yield torch.from_numpy(values[first : first + size].copy())
+            if forks.depth != depth or streams.capturing():
+                return
+
+
 def blocks(
-    job: Job, total: int | None, place: Place, landing: torch.device, block_size: int | None = None, unit: int = 1
+    job: Job, total: int | None, target: Target, landing: torch.device, block_size: int | None = None, unit: int = 1
 ) -> Iterator[torch.Tensor]:
-    """The job's first `total` items, in blocks of whole units. A host block is valid until the next is asked for."""
+    """The job's first `total` items on the device `landing`, in new tensors of whole units. It starts no threads."""
     if total == 0:
         return
-    done, chosen = 0, engine(place.device, job.family)
-    if chosen.triton and landing.type == "cpu":
-        try:
-            plan = schedule(0, total, block_size or GPU_BLOCK, unit)
-            for block in feed(link(chosen.device), functools.partial(job.fill, chosen.kernels), plan):
+    if landing != CPU:
+        job = job._replace(threadsafe=False)
+        for first, count in block_sizes(0, total, block_size or GPU_BLOCK, unit):
+            yield fill(job, torch.empty(count, dtype=torch.int64, device=landing), target, first)
+        return
+    done = 0
+    try:
+        engine = _engine(target, job.families, job.order)
+        if engine.triton:
+            for block in _through_feed(job, engine, block_sizes(0, total, block_size or GPU_BLOCK, unit), unit):
                 done += len(block)
                 yield block
-            return
-        except RuntimeError as error:
-            _survive(error, place)
-        place = Place(CPU)
-    job = job._replace(threadsafe=False)  # a sampler starts no threads
-    for first, count in schedule(done, total, block_size or (CPU_BLOCK if landing == CPU else GPU_BLOCK), unit):
-        yield fill(job, torch.empty(count, dtype=torch.int64, device=landing), place, first)
+    except RuntimeError as error:
+        allow_fallback(error, target)
+        if job.order:
+            job.order.leave_gpu()
+    for first, count in block_sizes(done, total, block_size or CPU_BLOCK, unit):
+        block = torch.empty(count, dtype=torch.int64, device=CPU)
+        job.write(cpu_engine().kernels, block, first)
+        yield block

@@ -1,79 +1,97 @@
-"""Holds a set of kernels to the known answers, which define format 1 by example."""
+"""Holds each variant of a Triton kernel to the known answers just before its first launch, and compiles no other."""
 
-import functools
-import hashlib
-import json
-from pathlib import Path
+import inspect
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
-from gpusample_kernels.spec import Span
-
-from ..devices.choice import CPU, Kernels
+from ..devices import errors, streams
+from ..devices.choice import CPU
+from ..devices.errors import Unusable
 from ..devices.feed import feed
-from ..devices.streams import link
-from ..orders.base import Order
-from ..orders.mixture import MixtureOrder
-from ..orders.permutation import SliceOrder, network
-from ..orders.weighted import AliasOrder, RaceOrder, RangeOrder
+from ..orders.base import Kernels
+from . import answers
+from .families import FAMILIES
+from .variants import Variant
 
-Case = dict[str, Any]
-
-
-@functools.cache
-def cases() -> dict[str, list[Case]]:
-    """The known answers of each family of kernels."""
-    return json.loads((Path(__file__).parents[1] / "known_answers.json").read_text(encoding="utf-8"))
+_SECTIONS = {kernel: section for family in FAMILIES.values() for kernel, section in family.kernels.items()}
 
 
-def fingerprint(indices: list[int]) -> str:
-    return hashlib.sha256(" ".join(map(str, indices)).encode()).hexdigest()[:16]
+class _OneKernel:
+    """Passes over the known answers that would launch any other kernel."""
+
+    def __init__(self, kernels: Kernels, name: str) -> None:
+        setattr(self, name, getattr(kernels, name))
+
+    def __getattr__(self, name: str) -> Any:
+        raise answers.Unsuited
 
 
-def _order(kernels: Kernels, device: torch.device, family: str, case: Case) -> Order:
-    if family == "permutation":
-        return SliceOrder("case", **case["slice"])
-    if family in ("ranges", "mixture"):
-        return (RangeOrder if family == "ranges" else MixtureOrder)(case["sizes"], case["weights"], case["length"])
-    weights = torch.tensor(case["weights"] * case["repeat"], dtype=getattr(torch, case["dtype"]), device=device)
-    return (AliasOrder if family == "alias" else RaceOrder)(kernels, weights, case["length"])
+def verify_kernel(kernels: Kernels, device: torch.device, name: str, variant: Variant) -> None:
+    answers.verify(_OneKernel(kernels, name), device, _SECTIONS[name], variant)
 
 
-def compute(kernels: Kernels, device: torch.device, family: str, case: Case) -> list[int]:
-    """What the kernels give for a case."""
-    count, start, step = case["count"], case["start"], case["step"]
-    out = torch.empty(count, dtype=getattr(torch, case.get("out", "int64")), device=device)
-    if family == "lookup":
-        values = start + step * torch.arange(count, device=device)
-        kernels.lookup(out, values, network(case["size"], case["seed"]), case["epoch"], case["inverse"])
-    elif family == "rows":
-        rows = torch.arange(case["size"], device=device)[start::step, None]
-        kernels.shuffle_rows(out[:, None], rows, network(len(rows), case["seed"]), 0)
-    else:
-        order = _order(kernels, device, family, case)
-        if "order" in case and order.description != case["order"]:
-            raise RuntimeError(f"the weights hash to {order.description!r}, not {case['order']!r}")
-        order.fill(kernels, out, case["seed"], Span(case["epoch"], start, step, order.length))
-    return out.tolist()
-
-
-def _verify_feed(device: torch.device) -> None:
+def verify_feed(device: torch.device) -> None:
     def count_up(out: torch.Tensor, first: int) -> None:
         torch.arange(first, first + len(out), out=out, device=out.device)
 
     size, turns = 2**14, 5
-    arrived = [block.clone() for block in feed(link(device), count_up, ((i * size, size) for i in range(turns)))]
-    if not torch.cat(arrived).equal(torch.arange(size * turns, device=CPU)):
-        raise RuntimeError("blocks reached the host damaged")
+    blocks = feed(streams.link(device), count_up, ((i * size, size) for i in range(turns)))
+    if not torch.cat([block.clone() for block in blocks]).equal(torch.arange(size * turns, device=CPU)):
+        raise answers.WrongAnswer("blocks reached the host damaged")
 
 
-def verify(kernels: Kernels, device: torch.device, family: str) -> None:
-    """Raise unless a family of kernels, or "feed", gives what it must."""
-    if family == "feed":
-        _verify_feed(device)
-        return
-    for number, case in enumerate(cases()[family]):
-        indices = compute(kernels, device, family, case)
-        if fingerprint(indices) != case["fingerprint"]:
-            raise RuntimeError(f"known answer {number} is wrong: it begins {indices[:4]}, and should {case['first']}")
+class CheckedKernels:
+    """One device's Triton kernels, with the same functions. One that cannot be trusted raises `Unusable`."""
+
+    def __init__(self, kernels: Kernels, device: torch.device) -> None:
+        self._kernels, self._device = kernels, device
+        self._passed: set[tuple[str, Variant | None]] = set()
+        self._faults: dict[str, str] = {}  # only those that would come again
+        for name in _SECTIONS:
+            setattr(self, name, self._checked(name))
+
+    def _checked(self, name: str) -> Callable[..., Any]:
+        function = getattr(self._kernels, name)
+        parameters = list(inspect.signature(function).parameters)
+
+        def call(*arguments: Any) -> Any:
+            self._require(name, Variant.of(dict(zip(parameters, arguments, strict=False))))
+            return function(*arguments)
+
+        return call
+
+    def _require(self, name: str, variant: Variant | None) -> None:
+        if name in self._faults:
+            raise Unusable(self._faults[name])
+        if (name, variant) in self._passed:
+            return
+        if streams.capturing():
+            raise Unusable(f"the self-check of {name!r} cannot run while a CUDA graph is being captured")
+        try:
+            with streams.syncs_allowed(self._device):
+                if variant is None:
+                    verify_feed(self._device)
+                else:
+                    verify_kernel(self._kernels, self._device, name, variant)
+        except Exception as error:
+            if errors.is_passing(error):
+                cause = "it is out of memory" if errors.is_out_of_memory(error) else str(error) or repr(error)
+                raise Unusable(f"the self-check must wait for the next call on {self._device}: {cause}") from None
+            errors.raise_if_poisoned(error, self._device)
+            self._faults[name] = f"the self-check of {name!r} failed on {self._device}: {type(error).__name__}: {error}"
+            raise Unusable(self._faults[name]) from None
+        self._passed.add((name, variant))
+
+    def refuse_known_faults(self, families: Iterable[str]) -> None:
+        """Spares copying a table to a GPU that is known to be unable to read it."""
+        for name in (name for family in families for name in FAMILIES[family].kernels if name in self._faults):
+            raise Unusable(self._faults[name])
+
+    def link(self) -> streams.Link:
+        """The way to the host."""
+        if streams.capturing():
+            raise Unusable("the host cannot wait for indices while a CUDA graph is being captured")
+        self._require("feed", None)
+        return streams.link(self._device)

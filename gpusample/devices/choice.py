@@ -1,36 +1,30 @@
-"""Which device computes, and with which set of kernels."""
+"""Which device computes."""
 
-import functools
-import importlib
 import os
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
-from gpusample_kernels import collector_paused
+from . import forks
 
 Device = torch.device | str | int
-Kernels = Any  # the module gpusample_kernels.cpu or its twin gpusample_kernels.gpu
 
 CPU = torch.device("cpu")
 
-_forked = False
+# "auto" moves a table to a GPU only if, with its scratch space, it takes at most this many bytes and this share of
+# the free memory. Every rank would hold a copy, in memory that the model needs.
+MOST_BYTES = 2**28
+MOST_OF_FREE = 1 / 16
 
 
-class Place(NamedTuple):
-    """Where work is to be done. If we chose the device, running out of its memory is not the caller's problem."""
+class Target(NamedTuple):
+    """The device that is to compute. If the choice was ours, a full GPU is not the caller's problem."""
 
     device: torch.device
-    chosen: bool = False
+    automatic: bool = False
 
 
-def _note_fork() -> None:
-    global _forked
-    _forked = True
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_note_fork)
+ON_CPU = Target(CPU)
 
 
 def mode() -> str:
@@ -41,7 +35,7 @@ def mode() -> str:
 
 
 def named(device: Device) -> torch.device:
-    """A device that the caller named, which must exist. This does not initialise CUDA."""
+    """A device that the caller named, which must exist. This does not start CUDA."""
     try:
         parsed = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
         if parsed.type not in ("cpu", "cuda"):
@@ -56,46 +50,60 @@ def named(device: Device) -> torch.device:
 
 
 def cuda_obstacle() -> str | None:
-    """Why this process should not use CUDA unasked, if there is a reason."""
+    """Why this process should not start CUDA, if there is a reason. Asking makes CUDA useless to later forks."""
     if torch.cuda.is_initialized():
         return None
-    if _forked or torch.utils.data.get_worker_info() is not None:
+    if forks.depth or torch.utils.data.get_worker_info() is not None:
         return "this is a forked or worker process"
     return None if torch.cuda.is_available() else "torch sees no CUDA device"
 
 
+def has_context(index: int) -> bool:
+    """Whether this process has put anything on that GPU. CUDA must have started."""
+    return torch._C._cuda_hasPrimaryContext(index)  # type: ignore[attr-defined]
+
+
+def _local_rank_gpu() -> int | None:
+    local_rank = os.environ.get("LOCAL_RANK", "")
+    return int(local_rank) % torch.cuda.device_count() if local_rank.isdigit() else None
+
+
+def gpu_in_use() -> torch.device | None:
+    """The GPU that this process already works on, if any. This neither starts CUDA nor calls its driver first."""
+    if not torch.cuda.is_initialized():
+        return None
+    # GPU 0 is current in every thread that has chosen none, so being current says nothing for it.
+    candidates = (torch.cuda.current_device() or None, _local_rank_gpu(), *range(torch.cuda.device_count()))
+    return next((torch.device("cuda", i) for i in candidates if i is not None and has_context(i)), None)
+
+
 def with_index(device: torch.device) -> torch.device:
-    """Plain "cuda" as this process's own device. Without LOCAL_RANK, every rank would start on GPU 0."""
+    """Plain "cuda" is the current device, as in torch. While that is only the default, LOCAL_RANK decides."""
     if device.type != "cuda" or device.index is not None:
         return device
-    local_rank = os.environ.get("LOCAL_RANK", "")
-    if not torch.cuda.is_initialized() and local_rank.isdigit():
-        return torch.device("cuda", int(local_rank) % torch.cuda.device_count())
-    return torch.device("cuda", torch.cuda.current_device())
+    if torch.cuda.is_initialized() and ((current := torch.cuda.current_device()) or has_context(current)):
+        return torch.device("cuda", current)
+    return torch.device("cuda", _local_rank_gpu() or 0)
 
 
-def automatic() -> torch.device:
-    """What "auto" means here and now."""
-    return CPU if mode() == "cpu" or cuda_obstacle() else with_index(torch.device("cuda"))
+def best_device() -> torch.device:
+    """What "auto" means to a function and to the command line, which may start CUDA."""
+    if mode() == "cpu" or cuda_obstacle():
+        return CPU
+    return gpu_in_use() or with_index(torch.device("cuda"))
 
 
-def near(*devices: torch.device) -> Place | None:
+def target_for(device: Device) -> Target:
+    """What a function's `device` argument asks for."""
+    return Target(best_device(), automatic=True) if device == "auto" else Target(with_index(named(device)))
+
+
+def beside(*devices: torch.device) -> Target | None:
     """What "auto" means for data that is on these devices or wanted there: the first usable GPU among them."""
     gpu = next((device for device in devices if device.type == "cuda"), None)
-    return None if gpu is None or mode() == "cpu" or cuda_obstacle() else Place(gpu, chosen=True)
+    return None if gpu is None or mode() == "cpu" or cuda_obstacle() else Target(gpu, automatic=True)
 
 
-def place(device: Device) -> Place:
-    return Place(automatic(), chosen=True) if device == "auto" else Place(with_index(named(device)))
-
-
-@functools.cache
-@collector_paused()
-def cpu_kernels() -> Kernels:
-    return importlib.import_module("gpusample_kernels.cpu")
-
-
-def triton_kernels(device: torch.device) -> Kernels:
-    if device.type == "cpu":  # only under GPUSAMPLE_BACKEND=triton
-        os.environ.setdefault("TRITON_INTERPRET", "1")
-    return importlib.import_module("gpusample_kernels.gpu")
+def has_room(device: torch.device, size: int) -> bool:
+    """Whether "auto" may take `size` bytes of a GPU for a table."""
+    return not size or (size <= MOST_BYTES and size <= MOST_OF_FREE * torch.cuda.mem_get_info(device)[0])

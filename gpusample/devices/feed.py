@@ -10,7 +10,7 @@ from .streams import Link, Wait
 FIRST_BLOCK = 1024
 
 
-def schedule(first: int, total: int | None, largest: int, unit: int = 1) -> Iterator[tuple[int, int]]:
+def block_sizes(first: int, total: int | None, largest: int, unit: int = 1) -> Iterator[tuple[int, int]]:
     """(first, count) of each block up to `total`, in whole units: small blocks first, for a quick start."""
     size = min(FIRST_BLOCK, largest)
     while total is None or first < total:
@@ -46,8 +46,13 @@ def drain(link: Link, compute: Callable[..., None], out: torch.Tensor, largest: 
     """Fill a host tensor, which may be larger than the device's memory."""
     blocks = [(first, min(largest, len(out) - first)) for first in range(0, len(out), largest)]
     if link.reaches(out):
-        waits = [link.send(functools.partial(compute, first=first), out[first : first + n]) for first, n in blocks]
-        waits[-1]()
+        wait: Wait | None = None
+        try:
+            for first, count in blocks:
+                wait = link.send(functools.partial(compute, first=first), out[first : first + count])
+        finally:  # after an error too, since the CPU may then write the same tensor
+            if wait:
+                wait()
     else:
         for (first, count), block in zip(blocks, feed(link, compute, blocks, out.dtype), strict=True):
             out[first : first + count].copy_(block)

@@ -1,12 +1,13 @@
 """Every CUDA stream, event and pinned buffer that gpusample uses."""
 
+import contextlib
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 
-from .choice import CPU
+from . import forks
+from .choice import CPU, has_context
 
 Wait = Callable[[], object]
 
@@ -39,7 +40,7 @@ class CudaLink(Link):
 
     def buffer(self, count: int, dtype: torch.dtype) -> torch.Tensor:
         with torch.cuda.device(self.device):  # pinning makes a context on the current device
-            return torch.empty(count, dtype=dtype, device=CPU, pin_memory=True)
+            return forks.protect(torch.empty(count, dtype=dtype, device=CPU, pin_memory=True))
 
     def reaches(self, host: torch.Tensor) -> bool:
         return host.is_contiguous() and host.is_pinned()
@@ -59,28 +60,48 @@ def link(device: torch.device) -> Link:
     return CudaLink(device) if device.type == "cuda" else Link(device)
 
 
-def _finished(tensor: torch.Tensor) -> torch.Tensor:
-    if tensor.is_cuda:
-        torch.cuda.current_stream(tensor.device).synchronize()
-    return tensor
+def capturing() -> bool:
+    """Whether the caller is recording a CUDA graph, during which nothing may wait for the GPU."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
-class Resident:
-    """A table that never changes, and may be read on any device and stream. It is copied once to each device."""
+@contextlib.contextmanager
+def syncs_allowed(device: torch.device) -> Iterator[None]:
+    """Suspend torch's sync-debug mode, which is there to find the waits of each step, for a wait that comes once."""
+    before = torch.cuda.get_sync_debug_mode() if device.type == "cuda" else 0
+    if before:
+        torch.cuda.set_sync_debug_mode(0)
+    try:
+        yield
+    finally:
+        if before:
+            torch.cuda.set_sync_debug_mode(before)
 
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self.home = tensor.device
-        self._copies = {self.home: _finished(tensor)}
 
-    def on(self, device: torch.device) -> torch.Tensor:
-        if device not in self._copies:
-            if self.home.type == "cuda" and not torch.cuda.is_initialized():
-                raise RuntimeError("a forked process cannot read weights that are on a GPU: use spawn, or CPU weights")
-            self._copies[device] = _finished(self._copies[self.home].to(device))
-        tensor = self._copies[device]
-        if tensor.is_cuda:
-            tensor.record_stream(torch.cuda.current_stream(device))
-        return tensor
+def wait_until_writable(host: torch.Tensor, device: torch.device) -> None:
+    """A pinned tensor may still be the source or target of a copy on the caller's stream."""
+    if torch.cuda.is_initialized() and host.is_pinned():
+        for index in {device.index, torch.cuda.current_device()}:
+            if has_context(index):
+                torch.cuda.current_stream(index).record_event().synchronize()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Resident, (self._copies[self.home].cpu(),)
+
+def cut_for_any_stream(
+    block: torch.Tensor, size: int, companions: Iterable[torch.Tensor] = ()
+) -> Iterator[torch.Tensor]:
+    """A block just computed on the current stream, in parts that are safe on the stream that is current for each.
+
+    `companions` are tensors that the caller will read on that stream too. The host never waits.
+    """
+    if not block.is_cuda:
+        yield from block.split(size)
+        return
+    made, informed = torch.cuda.current_stream(block.device).record_event(), set()
+    for first in range(0, len(block), size):
+        stream = torch.cuda.current_stream(block.device)
+        if stream not in informed:
+            informed.add(stream)
+            stream.wait_event(made)
+            for tensor in (block, *companions):
+                forks.protect(tensor).record_stream(stream)
+        yield block[first : first + size]

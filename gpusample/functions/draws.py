@@ -9,50 +9,20 @@ from gpusample_kernels.spec import Span
 from ..basics import checks, seeds
 from ..compute import dispatch
 from ..compute.dispatch import Job
-from ..devices import choice
-from ..devices.choice import Device, Kernels, Place
-from ..orders.base import Order
+from ..compute.engines import Engine
+from ..compute.weights import weighted_order
+from ..devices.choice import Device, Target
+from ..orders.base import Kernels
 from ..orders.permutation import network
-from ..orders.weighted import AliasOrder, RaceOrder
 from ..orders.weights import as_weights
+from .results import destination, refuse_unseeded_capture
 
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-def destination(
-    count: int,
-    bound: int,
-    device: Device | None,
-    dtype: torch.dtype | None,
-    out: torch.Tensor | None,
-    hint: torch.device | None = None,
-) -> tuple[torch.Tensor, Place]:
-    """The tensor for `count` indices below `bound`, and where to compute them, by torch's rules."""
-    dtype = checks.index_dtype(dtype, out, bound)
-    place = None if device is None else choice.place(device)
-    if out is None:
-        out = dispatch.empty(count, dtype, place.device if place else hint)
-    elif out.numel() == 0:
-        out.resize_(count)
-    elif out.shape != (count,) or (count > 1 and out.stride(0) == 0):
-        raise ValueError(f"out must be empty or hold {count} separate elements in one dimension, got {out.shape}")
-    return out, place or Place(out.device)
-
-
 def permutation_job(n: int, seed: int, epoch: int = 0, start: int = 0, step: int = 1) -> Job:
     net = network(n, seed)
-    return Job("permutation", lambda kernels, out, first: kernels.block(out, net, epoch, start + first * step, step))
-
-
-def weighted_order(
-    weights: torch.Tensor, replacement: bool, num_samples: int | None, place: Place, keep: bool = False
-) -> Order:
-    """Check the weights and prepare their draws at `place`. With `keep`, the order shares no memory with them."""
-    kind = AliasOrder if replacement else RaceOrder
-    copy = keep and not replacement  # an alias table does not refer to its weights
-    return dispatch.run(
-        kind.family, place, lambda engine: kind(engine.kernels, weights.to(engine.device, copy=copy), num_samples)
-    )
+    return Job(("permutation",), lambda kernels, out, first: kernels.block(out, net, epoch, start + first * step, step))
 
 
 def randperm(
@@ -70,8 +40,9 @@ def randperm(
     CUDA `device` is filled block by block, so it may be larger than the GPU's memory.
     """
     n = checks.integer("n", n)
-    out, place = destination(n, n, device, dtype, out, getattr(generator, "device", None))
-    return dispatch.fill(permutation_job(n, seeds.resolve(seed, generator)), out, place)
+    out, target = destination(n, n, device, dtype, out, getattr(generator, "device", None))
+    refuse_unseeded_capture(out, seed)
+    return dispatch.fill(permutation_job(n, seeds.resolve(seed, generator)), out, target)
 
 
 def multinomial(
@@ -92,14 +63,15 @@ def multinomial(
     count, replacement = checks.integer("num_samples", num_samples), checks.flag("replacement", replacement)
     hint = weights.device if isinstance(weights, torch.Tensor) else getattr(generator, "device", None)
     values = as_weights(weights)
-    out, place = destination(count, len(values), device, dtype, out, hint)
-    order = weighted_order(values, replacement, count, place)
+    out, target = destination(count, len(values), device, dtype, out, hint)
+    refuse_unseeded_capture(out, seed)
+    order = weighted_order(values, replacement, count, target)
     seed = seeds.resolve(seed, generator)
 
-    def fill(kernels: Kernels, out: torch.Tensor, first: int) -> None:
+    def write(kernels: Kernels, out: torch.Tensor, first: int) -> None:
         order.fill(kernels, out, seed, Span(0, first, 1, count))
 
-    return dispatch.fill(Job(order.family, fill, order.threadsafe), out, place)
+    return dispatch.fill(Job.of(order, write), out, target)
 
 
 def _as_words(tensor: torch.Tensor) -> torch.Tensor:
@@ -122,16 +94,17 @@ def shuffle_slice(
     if not isinstance(tensor, torch.Tensor) or tensor.ndim == 0 or tensor.layout != torch.strided:
         raise TypeError(f"tensor must be a dense tensor with at least one dimension, got {tensor!r:.80}")
     rows = tensor[checks.integer("start", start, -checks.MAX_ITEMS) :: checks.integer("step", step, 1)]
+    refuse_unseeded_capture(rows, seed)
     seed = seeds.resolve(seed, generator)
     if rows.requires_grad or rows.is_quantized or not rows.numel() or rows.device.type not in ("cpu", "cuda"):
         return rows.index_select(0, randperm(len(rows), seed=seed, device=rows.device))
     out = torch.empty(rows.shape, dtype=rows.dtype, device=rows.device)
     source, net = _as_words(rows.resolve_conj().resolve_neg()), network(len(rows), seed)
 
-    def gather(engine: dispatch.Engine) -> None:
-        near = source if source.device == engine.device else source.contiguous().to(engine.device)
-        job = Job("rows", lambda kernels, out, first: kernels.shuffle_rows(out, near, net, first))
-        dispatch.fill(job, _as_words(out), Place(engine.device))
+    def gather(engine: Engine) -> None:
+        reachable = source if source.device == engine.device else source.contiguous().to(engine.device)
+        job = Job(("rows",), lambda kernels, out, first: kernels.shuffle_rows(out, reachable, net, first))
+        dispatch.write_with(job, _as_words(out), 0, engine)
 
-    dispatch.run("rows", Place(rows.device), gather)
+    dispatch.run(("rows",), Target(rows.device), gather)
     return out

@@ -7,9 +7,13 @@ import torch
 
 from ..basics import checks
 from ..compute import dispatch
-from ..devices.choice import CPU, Device, Kernels, Place
+from ..compute.dispatch import Job
+from ..compute.engines import Engine
+from ..devices.choice import CPU, ON_CPU, Device, Target
+from ..orders.base import Kernels
 from ..orders.permutation import network
-from .draws import destination, permutation_job
+from .draws import permutation_job
+from .results import destination
 
 
 class Permutation:
@@ -30,7 +34,7 @@ class Permutation:
         return f"Permutation({self.n}, seed={self.seed}, epoch={self.epoch})"
 
     def __iter__(self) -> Iterator[int]:
-        for block in dispatch.blocks(permutation_job(self.n, self.seed, self.epoch), self.n, Place(CPU), CPU):
+        for block in dispatch.blocks(permutation_job(self.n, self.seed, self.epoch), self.n, ON_CPU, CPU):
             yield from block.tolist()
 
     @overload
@@ -82,12 +86,16 @@ class Permutation:
         flat = values.to(torch.int64).contiguous().view(-1)
         for extreme in torch.stack(flat.aminmax()).tolist() if len(flat) else ():
             checks.integer(name, extreme, 0, self.n - 1, IndexError)
-        net, place = network(self.n, self.seed), Place(flat.device)
-        chosen = dispatch.engine(flat.device, "lookup")
-        near = flat.to(chosen.device)
-        out = dispatch.empty(len(flat), torch.int64, chosen.device)
+        net = network(self.n, self.seed)
 
-        def fill(kernels: Kernels, out: torch.Tensor, first: int) -> None:
-            kernels.lookup(out, near[first : first + len(out)], net, self.epoch, inverse)
+        def look_up(engine: Engine) -> torch.Tensor:
+            source, out = flat.to(engine.device), dispatch.empty(len(flat), torch.int64, engine.device)
 
-        return dispatch.fill(dispatch.Job("lookup", fill), out, place).to(flat.device).view(values.shape)
+            def write(kernels: Kernels, out: torch.Tensor, first: int) -> None:
+                kernels.lookup(out, source[first : first + len(out)], net, self.epoch, inverse)
+
+            if len(out):
+                dispatch.write_with(Job(("lookup",), write), out, 0, engine)
+            return out
+
+        return dispatch.run(("lookup",), Target(flat.device), look_up).to(flat.device).view(values.shape)

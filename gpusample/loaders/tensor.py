@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
+from ..devices import streams
 from ..samplers.base import OnSampler, Sampler
 from ..samplers.batch import BatchSampler
 from .choice import choose_sampler
@@ -46,8 +47,7 @@ class TensorLoader(OnSampler):
     def __iter__(self) -> Iterator[tuple[torch.Tensor, ...]]:
         cursor, size = self._batches._begin(), self.batch_size
         for block in self.sampler._blocks(cursor.share, self.tensors[0].device, size):
-            for first in range(0, len(block), size):
-                indices = block[first : first + size]
+            for indices in streams.cut_for_any_stream(block, size, self.tensors):
                 batch = tuple([tensor.index_select(0, indices) for tensor in self.tensors])
                 cursor.handed += 1
                 yield batch

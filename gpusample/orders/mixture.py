@@ -8,9 +8,8 @@ from gpusample_kernels import spec
 from gpusample_kernels.spec import WINDOW_BITS, Span
 
 from ..basics import checks, seeds
-from ..devices.choice import Kernels
-from ..devices.streams import Resident
-from .base import Order, table_of
+from ..devices.tables import Table
+from .base import Kernels, Order, table_of
 from .weights import whole_numbers
 
 _LARGEST_TOTAL = 2**63  # the kernels add two remainders of a node's total in 64 bits
@@ -27,7 +26,7 @@ class MixtureOrder(Order):
     """A balanced tree deals positions to the sources, and each source is read through its own endless shuffle."""
 
     family = "mixture"
-    _table: Resident
+    _table: Table
 
     def __init__(self, sizes: list[int], weights: list[float] | list[int], length: int | None) -> None:
         *starts, self.bound = itertools.accumulate(sizes, initial=0)

@@ -6,8 +6,7 @@ from gpusample_kernels import spec
 from gpusample_kernels.spec import IDENTITY, MASK64, Network, Slice, Span
 
 from ..basics import seeds
-from ..devices.choice import Kernels
-from .base import Order
+from .base import Kernels, Order
 
 
 def network(size: int, seed: int) -> Network:

@@ -10,7 +10,7 @@ import torch
 from gpusample_kernels.spec import INFINITY, Summary
 
 from ..basics import checks
-from ..devices.choice import Kernels
+from .base import Kernels
 
 
 def _numbers(weights: Any) -> np.ndarray:

@@ -9,15 +9,14 @@ import torch
 from ..basics import checks, seeds
 from ..compute import dispatch
 from ..devices import choice
-from ..devices.choice import CPU, Device, Place
+from ..devices.choice import CPU, Device, Target
 from ..orders.base import Order
 from . import ranks, state
 from .iteration import CHUNK, Iteration, ints, pieces
+from .placement import Placement
 from .progress import FINISHED, Cursor, Point, Progress
 from .share import Share
 from .state import State
-
-GPU_WORTH = 2**16  # "auto" leaves a shorter epoch on the CPU. An estimate: it has not been measured on a GPU
 
 
 class Options(TypedDict, total=False):
@@ -86,7 +85,7 @@ class Sampler(torch.utils.data.DistributedSampler[int]):
             raise ValueError(f"got both endless=True and epoch_size={epoch_size}: epoch_size alone gives such epochs")
         if (endless or epoch_size) and not order.length:
             raise ValueError(f"{'endless' if endless else 'epoch_size'} needs at least one sample, and there are none")
-        self._device = None if device is None or device == "auto" else choice.named(device)
+        self._placement = Placement(device)
         self._block_size = None if block_size is None else checks.integer("block_size", block_size, 1, 2**31)
         self._seeded = seed is not None or generator is not None or not order.random
         self.seed = seeds.resolve(seed, generator) if order.random or seed is not None else 0
@@ -216,16 +215,11 @@ class Sampler(torch.utils.data.DistributedSampler[int]):
 
     # Drawing
 
-    def _place(self, landing: torch.device = CPU) -> Place:
-        if self._device is not None:
-            usable = self._device.type != "cuda" or not choice.cuda_obstacle()
-            return Place(choice.with_index(self._device) if usable else CPU)
-        if place := choice.near(landing, self._order.home):
-            return place
-        return Place(CPU) if self._length is not None and self._length < GPU_WORTH else choice.place("auto")
+    def _place(self, landing: torch.device = CPU) -> Target:
+        return self._placement.target(self._order, self._length, landing)
 
     def _landing(self) -> torch.device:
-        return CPU if self._device is None else choice.with_index(self._device)
+        return self._placement.landing()
 
     def indices(self, start: int = 0, count: int | None = None, *, device: Device | None = None) -> torch.Tensor:
         """This rank's samples of the whole current epoch, or `count` of them from `start`. It moves nothing."""
@@ -235,7 +229,7 @@ class Sampler(torch.utils.data.DistributedSampler[int]):
         if count is None and share.count is None:
             raise ValueError("count is needed, because this sampler is endless")
         count = limit - start if count is None else checks.integer("count", count, 0, limit - start, IndexError)
-        place = self._place() if device is None else choice.place(device)
+        place = self._place() if device is None else choice.target_for(device)
         out = dispatch.empty(count, torch.int64, self._landing() if device is None else place.device)
         return dispatch.fill(share.job, out, place, start)
 

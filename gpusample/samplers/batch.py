@@ -6,6 +6,7 @@ from typing import Any, Literal
 import torch
 
 from ..basics import checks
+from ..devices import streams
 from ..devices.choice import CPU
 from .base import OnSampler, Sampler
 from .iteration import CHUNK, Iteration, pieces
@@ -54,8 +55,6 @@ class BatchSampler(OnSampler, torch.utils.data.BatchSampler):
     def _cut(self, values: Any) -> list[Any]:
         """Host batches are copies: a block's memory is reused, and a view would carry all of it to a worker."""
         size = self.batch_size
-        if isinstance(values, torch.Tensor):
-            return list(values.split(size))
         if self.output == "list" and len(values) % size == 0:
             return values.reshape(-1, size).tolist()
         parts = [values[first : first + size] for first in range(0, len(values), size)]
@@ -65,4 +64,7 @@ class BatchSampler(OnSampler, torch.utils.data.BatchSampler):
 
     def _pieces(self, share: Share) -> Iterator[Iterable[Any]]:
         size, landing = self.batch_size, self.sampler._landing() if self.output == "tensor" else CPU
-        return pieces(self.sampler._blocks(share, landing, size), max(1, CHUNK // size) * size, self._cut)
+        blocks = self.sampler._blocks(share, landing, size)
+        if landing != CPU:
+            return ([batch] for block in blocks for batch in streams.cut_for_any_stream(block, size))
+        return pieces(blocks, max(1, CHUNK // size) * size, self._cut)

@@ -7,8 +7,7 @@ import torch
 from gpusample_kernels.spec import MASK64, Span
 
 from ..compute.dispatch import Job
-from ..devices.choice import Kernels
-from ..orders.base import Order
+from ..orders.base import Kernels, Order
 
 
 @dataclass(frozen=True)
@@ -30,14 +29,16 @@ class Share:
 
     @property
     def job(self) -> Job:
-        return Job(self.order.family, self._fill, self.order.threadsafe)
+        return Job.of(self.order, self._fill)
 
     def _fill(self, kernels: Kernels, out: torch.Tensor, first: int) -> None:
         position = self.position + self.rank + first * self.world
         last = position + (len(out) - 1) * self.world
         if self.length is not None and last >= self.length:  # at most a rank's last sample is padding
             self._read(kernels, out[:-1], position)
-            self._read(kernels, out[-1:], last % self.length)
+            padding = out.new_empty(1)  # the end of `out` may be unaligned, and would need another variant compiled
+            self._read(kernels, padding, last % self.length)
+            out[-1:] = padding
         else:
             self._read(kernels, out, position)
 

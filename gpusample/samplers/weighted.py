@@ -6,11 +6,11 @@ import numpy as np
 import torch
 
 from ..basics import checks
+from ..compute.weights import weighted_order
 from ..devices import choice
-from ..devices.choice import CPU, Place
-from ..functions.draws import weighted_order
+from ..devices.choice import ON_CPU
 from ..orders.base import Order
-from ..orders.weighted import RangeOrder
+from ..orders.weighted import MOST_SORTED, RangeOrder
 from ..orders.weights import as_weights, powers, source_weights
 from .base import AllOptions, OptionsAndRanks, Sampler
 
@@ -24,6 +24,7 @@ def _classes(labels: Any) -> tuple[Any, np.ndarray]:
         if (missing := values != values).any():
             raise ValueError(f"labels[{int((missing * 1).argmax())}] is NaN: every item needs a class")
         if isinstance(values, torch.Tensor):
+            values = values.cpu() if len(values) > MOST_SORTED else values
             _, classes, counts = values.unique(return_inverse=True, return_counts=True)
             return classes, counts.cpu().numpy()
         return np.unique(values, return_inverse=True, return_counts=True)[1:]
@@ -56,7 +57,7 @@ class WeightedRandomSampler(Sampler):
         if self._sizes is not None:
             return RangeOrder(self._sizes, source_weights(weights, len(self._sizes)), self._requested)
         values = as_weights(weights)
-        place = choice.near(values.device) or Place(CPU)
+        place = choice.beside(values.device) or ON_CPU
         return weighted_order(values, self.replacement, self._requested, place, keep=True)
 
     @classmethod

@@ -77,6 +77,11 @@ class Slice(NamedTuple):
     modulus: int
 
 
+def tile_columns(width: int) -> int:
+    """How many columns of a row the GPU's `shuffle_rows` moves at once. Each value is compiled separately."""
+    return 1 if width < 4 else 8 if width < 32 else 32 if width < 512 else 512
+
+
 # The fields of a float64.
 FRACTION = 2**52 - 1
 ONE = 1023 << 52

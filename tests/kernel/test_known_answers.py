@@ -5,10 +5,10 @@ import torch
 
 import gpusample as gs
 import reference
-from gpusample.compute import selfcheck
+from gpusample.compute import answers
 from gpusample_kernels import cpu
 
-CASES = [pytest.param(f, c, id=f"{f}-{i}") for f, cases in selfcheck.cases().items() for i, c in enumerate(cases)]
+CASES = [pytest.param(f, c, id=f"{f}-{i}") for f, cases in answers.sections().items() for i, c in enumerate(cases)]
 
 
 @pytest.mark.parametrize(("family", "case"), CASES)
@@ -18,9 +18,9 @@ def test_the_plain_python_format_gives_the_known_answer(family, case):
 
 @pytest.mark.parametrize(("family", "case"), CASES)
 def test_every_backend_gives_the_known_answer(kernels, device, family, case):
-    indices = selfcheck.compute(kernels, device, family, case)
+    indices = answers.compute(kernels, device, family, case, answers.usual_variant(case))
     assert indices[:4] == case["first"]
-    assert selfcheck.fingerprint(indices) == case["fingerprint"]
+    assert answers.fingerprint(indices) == case["fingerprint"]
 
 
 @pytest.mark.parametrize(

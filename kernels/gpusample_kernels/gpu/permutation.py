@@ -162,6 +162,6 @@ def _rows_kernel(
 def shuffle_rows(out: torch.Tensor, rows: torch.Tensor, net: Network, start: int) -> None:
     """out[i] = rows[the index at position start + i]. Both are integer matrices whose rows are contiguous."""
     width = rows.shape[1]
-    columns = 1 if width < 4 else 8 if width < 32 else 32 if width < 512 else 512
+    columns = spec.tile_columns(width)
     tile = BLOCK // columns
     launch(_rows_kernel, blocks(len(out), tile), out, rows, len(out), width, rows.stride(0), *net, start, tile, columns)

@@ -1,0 +1,125 @@
+"""Puts kernels through the known answers, which define format 1 by example."""
+
+import functools
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from gpusample_kernels.spec import Span, Summary
+
+from ..basics import seeds
+from ..devices.choice import CPU
+from ..orders.base import Kernels, Order
+from ..orders.mixture import MixtureOrder
+from ..orders.permutation import SliceOrder, network
+from ..orders.weighted import AliasOrder, RaceOrder, RangeOrder
+from .variants import Layout, Variant
+
+Case = dict[str, Any]
+
+
+class Unsuited(Exception):
+    """This known answer cannot be computed by that variant of that kernel."""
+
+
+class WrongAnswer(RuntimeError):
+    pass
+
+
+@functools.cache
+def sections() -> dict[str, list[Case]]:
+    return json.loads((Path(__file__).parents[1] / "known_answers.json").read_text(encoding="utf-8"))
+
+
+def fingerprint(indices: list[int]) -> str:
+    return hashlib.sha256(" ".join(map(str, indices)).encode()).hexdigest()[:16]
+
+
+def usual_variant(case: Case) -> Variant:
+    out, source = (Layout(getattr(torch, case.get(name, "int64"))) for name in ("out", "dtype"))
+    return Variant(out, source, case.get("inverse", False))
+
+
+def _require(suited: bool) -> None:
+    if not suited:
+        raise Unsuited
+
+
+def _weights(case: Case, variant: Variant, device: torch.device) -> torch.Tensor:
+    weights = torch.tensor(case["weights"] * case["repeat"], dtype=getattr(torch, case["dtype"]), device=CPU)
+    _require(weights.dtype.itemsize <= variant.source.dtype.itemsize)
+    return variant.source.holding(weights, device)
+
+
+def _from_weights(kernels: Kernels, device: torch.device, section: str, case: Case, variant: Variant) -> list[int]:
+    weights = _weights(case, variant, device)
+    if section == "summary":
+        return list(kernels.summarise(weights))
+    if section == "alias_table":
+        return kernels.alias_table(weights, Summary(*case["summary"])).tolist()
+    key = seeds.key(b"race", case["seed"])
+    return kernels.race(weights, Summary(*case["summary"]), key, case["epoch"], case["count"]).tolist()
+
+
+def _shuffled_rows(kernels: Kernels, device: torch.device, case: Case, variant: Variant) -> list[int]:
+    """Row i holds i, i + 1, ..., wrapping round. A row that does not arrive whole counts as -1."""
+    dtype, width = variant.out.dtype, variant.columns + 2
+    _require(case["size"] - 1 <= torch.iinfo(dtype).max and case["size"] * width < 2**17)
+    columns = torch.arange(width, device=CPU)
+    values = torch.arange(case["size"], device=CPU)[case["start"] :: case["step"], None] + columns
+    out = variant.out.empty(case["count"] * width, device).view(-1, width)
+    kernels.shuffle_rows(out, variant.source.holding(values, device), network(len(values), case["seed"]), 0)
+    return [row[0] if len(set(row)) == 1 else -1 for row in (out.cpu() - columns.to(dtype)).tolist()]
+
+
+def _order(kernels: Kernels, device: torch.device, section: str, case: Case, variant: Variant) -> Order:
+    if section == "permutation":
+        return SliceOrder("case", **case["slice"])
+    if section in ("ranges", "mixture"):
+        return (RangeOrder if section == "ranges" else MixtureOrder)(case["sizes"], case["weights"], case["length"])
+    order = (AliasOrder if section == "alias" else RaceOrder)(kernels, _weights(case, variant, device), case["length"])
+    if order.description != case["order"]:
+        raise WrongAnswer(f"the weights hash to {order.description!r}, not {case['order']!r}")
+    return order
+
+
+def compute(kernels: Kernels, device: torch.device, section: str, case: Case, variant: Variant) -> list[int]:
+    """What a variant of the kernels gives for a case."""
+    if section in ("summary", "alias_table", "winners"):
+        return _from_weights(kernels, device, section, case, variant)
+    if section == "rows":
+        return _shuffled_rows(kernels, device, case, variant)
+    count, start, step, seed, epoch = (case[name] for name in ("count", "start", "step", "seed", "epoch"))
+    out = variant.out.empty(count, device)
+    if section == "lookup":
+        _require(case["inverse"] == variant.inverse)
+        values = variant.source.holding(start + step * torch.arange(count, device=CPU), device)
+        kernels.lookup(out, values, network(case["size"], seed), epoch, variant.inverse)
+    elif section == "alias_draws":
+        table, span = torch.tensor(case["table"], device=device), Span(epoch, start, step, case["length"])
+        kernels.alias_draws(out, table, seeds.key(b"alias", seed), span)
+    else:
+        order = _order(kernels, device, section, case, variant)
+        _require(order.bound - 1 <= torch.iinfo(out.dtype).max)
+        order.fill(kernels, out, seed, Span(epoch, start, step, order.length))
+    return out.tolist()
+
+
+def verify(kernels: Kernels, device: torch.device, section: str, variant: Variant | None = None) -> None:
+    """Raise unless a variant, or else each case's usual one, gives every known answer of a section that suits it."""
+    tested = 0
+    for number, case in enumerate(sections()[section]):
+        try:
+            found = compute(kernels, device, section, case, variant or usual_variant(case))
+        except Unsuited:
+            continue
+        if fingerprint(found) != case["fingerprint"]:
+            raise WrongAnswer(
+                f"known answer {number} of {section!r} is wrong: it begins {found[:4]}, and should {case['first']}"
+            )
+        tested += 1
+    if not tested:
+        raise WrongAnswer(f"no known answer of {section!r} suits {variant}")

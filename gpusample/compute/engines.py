@@ -1,0 +1,78 @@
+"""Which kernels run a job on a device, and when the CPU takes over from a GPU."""
+
+import functools
+import importlib
+import os
+import warnings
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+
+from gpusample_kernels import collector_paused
+
+from ..devices import choice, errors
+from ..devices.choice import CPU, Target
+from ..devices.errors import Unusable
+from ..orders.base import Kernels
+from .selfcheck import CheckedKernels
+
+FALLBACK_WARNING = "gpusample computes the same indices on the CPU"
+
+_warned: set[str] = set()
+
+
+class Engine(NamedTuple):
+    kernels: Kernels
+    device: torch.device
+    triton: bool
+
+
+@functools.cache
+@collector_paused()
+def cpu_engine() -> Engine:
+    return Engine(importlib.import_module("gpusample_kernels.cpu"), CPU, False)
+
+
+def triton_kernels(device: torch.device) -> Kernels:
+    """Unchecked."""
+    if device.type == "cpu":  # only under GPUSAMPLE_BACKEND=triton
+        os.environ.setdefault("TRITON_INTERPRET", "1")
+    return importlib.import_module("gpusample_kernels.gpu")
+
+
+@functools.cache
+def _checked_kernels(device: torch.device) -> CheckedKernels | str:
+    try:
+        return CheckedKernels(triton_kernels(device), device)
+    except Exception as error:
+        return f"Triton cannot be loaded: {error}"
+
+
+def engine_for(device: torch.device, families: Iterable[str]) -> Engine:
+    """Raises `Unusable` if the device is already known to fail one of the families."""
+    forced = choice.mode() == "triton"
+    if device.type != "cuda":
+        if not forced:
+            return cpu_engine()
+        device = choice.best_device()
+    kernels = _checked_kernels(device)
+    if isinstance(kernels, str):
+        raise Unusable(kernels)
+    kernels.refuse_known_faults(families)
+    return Engine(kernels, device, True)
+
+
+def allow_fallback(error: RuntimeError, target: Target) -> None:
+    """Return, with one warning for each cause, if the CPU may take over after `error`. Otherwise raise."""
+    if isinstance(error, Unusable):
+        cause = str(error)
+    elif errors.is_out_of_memory(error) and target.automatic and target.device.type == "cuda":
+        cause = f"{target.device} is out of memory"
+    else:
+        raise error
+    if choice.mode() == "triton":
+        raise RuntimeError(f"GPUSAMPLE_BACKEND=triton never falls back, and {cause}") from error
+    if cause not in _warned:
+        warnings.warn(f"{FALLBACK_WARNING}, because {cause}", RuntimeWarning, stacklevel=2)
+        _warned.add(cause)

@@ -1,0 +1,85 @@
+"""The families of kernels. The self-check, `gpusample doctor` and the compile test all read this list."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from gpusample_kernels.spec import Span
+
+from ..orders.base import Kernels, Order
+from ..orders.mixture import MixtureOrder
+from ..orders.permutation import SliceOrder, network
+from ..orders.weighted import AliasOrder, RaceOrder, RangeOrder
+
+SEED = 7
+SIZES, SHARES = [10**12, 1000, 1], [0.5, 0.3, 0.2]
+
+Write = Callable[..., None]  # write(out, first): a result's items from `first` on
+
+
+class Family(NamedTuple):
+    """Kernels that work together. known_answers.json has a section of the family's name."""
+
+    kernels: dict[str, str]  # each of its functions in gpusample_kernels, and the known answers that test it alone
+    sample: Callable[[Kernels, torch.Tensor], Write]  # a typical job with one index for each weight, on their device
+    peer_name: str
+    peer: Callable[[torch.Tensor], object]  # the nearest that torch has to that job
+
+
+def _epoch_of(build: Callable[[Kernels, torch.Tensor, int], Order]) -> Callable[[Kernels, torch.Tensor], Write]:
+    def sample(kernels: Kernels, weights: torch.Tensor) -> Write:
+        order = build(kernels, weights, len(weights))
+        return lambda out, first: order.fill(kernels, out, SEED, Span(0, first, 1, order.length))
+
+    return sample
+
+
+def _inverse(kernels: Kernels, weights: torch.Tensor) -> Write:
+    values, net = torch.arange(len(weights), device=weights.device), network(len(weights), SEED)
+    return lambda out, first: kernels.lookup(out, values[first : first + len(out)], net, 0, True)
+
+
+def _rows(kernels: Kernels, weights: torch.Tensor) -> Write:
+    rows, net = torch.arange(len(weights), device=weights.device)[:, None], network(len(weights), SEED)
+    return lambda out, first: kernels.shuffle_rows(out[:, None], rows, net, first)
+
+
+def _randperm(weights: torch.Tensor) -> torch.Tensor:
+    return torch.randperm(len(weights), device=weights.device)
+
+
+FAMILIES = {
+    "permutation": Family(
+        {"block": "permutation", "strided": "permutation"},
+        _epoch_of(lambda kernels, weights, count: SliceOrder("", count, count, count)),
+        "torch.randperm",
+        _randperm,
+    ),
+    "lookup": Family({"lookup": "lookup"}, _inverse, "torch.randperm", _randperm),
+    "rows": Family({"shuffle_rows": "rows"}, _rows, "torch.randperm", _randperm),
+    "alias": Family(
+        {"summarise": "summary", "alias_table": "alias_table", "alias_draws": "alias_draws"},
+        _epoch_of(AliasOrder),
+        "torch.multinomial",
+        lambda weights: torch.multinomial(weights, len(weights), replacement=True),
+    ),
+    "ranges": Family(
+        {"range_draws": "ranges"},
+        _epoch_of(lambda kernels, weights, count: RangeOrder(SIZES, SHARES, count)),
+        "torch.randint",
+        lambda weights: torch.randint(SIZES[0], weights.shape, device=weights.device),
+    ),
+    "race": Family(
+        {"summarise": "summary", "race": "winners"},
+        _epoch_of(RaceOrder),
+        "torch.multinomial",
+        lambda weights: torch.multinomial(weights, len(weights)),
+    ),
+    "mixture": Family(
+        {"mixture": "mixture"},
+        _epoch_of(lambda kernels, weights, count: MixtureOrder(SIZES, SHARES, count)),
+        "torch.multinomial",
+        lambda weights: torch.multinomial(weights[:3], len(weights), replacement=True),
+    ),
+}

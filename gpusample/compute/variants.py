@@ -1,0 +1,43 @@
+"""Triton compiles a kernel anew for each dtype and alignment of its tensors. Each result is a variant."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from gpusample_kernels.spec import tile_columns
+
+
+class Layout(NamedTuple):
+    """What the compiler knows of a tensor."""
+
+    dtype: torch.dtype = torch.int64
+    aligned: bool = True  # to 16 bytes
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor | None) -> "Layout":
+        return cls() if tensor is None else cls(tensor.dtype, tensor.data_ptr() % 16 == 0)
+
+    def empty(self, count: int, device: torch.device) -> torch.Tensor:
+        return torch.empty(count + 1, dtype=self.dtype, device=device)[int(not self.aligned) :][:count]
+
+    def holding(self, values: torch.Tensor, device: torch.device) -> torch.Tensor:
+        return self.empty(values.numel(), device).view(values.shape).copy_(values.to(self.dtype))
+
+
+class Variant(NamedTuple):
+    out: Layout = Layout()
+    source: Layout = Layout()  # of the weights, values or rows. Tables are always aligned int64
+    inverse: bool = False
+    columns: int = 1
+
+    @classmethod
+    def of(cls, arguments: Mapping[str, Any]) -> "Variant":
+        """The variant that a kernel's function launches for these arguments, which are keyed by their names."""
+        rows = arguments.get("rows")
+        return cls(
+            Layout.of(arguments.get("out")),
+            Layout.of(arguments.get("weights", arguments.get("values", rows))),
+            arguments.get("inverse", False),
+            1 if rows is None else tile_columns(rows.shape[1]),
+        )

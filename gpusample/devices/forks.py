@@ -1,0 +1,37 @@
+"""A forked child cannot use its parent's CUDA, and torch aborts it if it frees the parent's pinned or shared memory."""
+
+import ctypes
+import os
+
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+
+depth = 0  # the forks between the process that imported this and the present one
+
+_protected: dict[int, StorageWeakRef] = {}
+_prune_at = 64
+
+
+def protect(tensor: torch.Tensor) -> torch.Tensor:
+    """No child will free this tensor's memory. This process frees it as usual."""
+    global _prune_at
+    reference = StorageWeakRef(tensor.untyped_storage())
+    _protected[reference.cdata] = reference
+    if len(_protected) >= _prune_at:
+        for address, old in _protected.copy().items():
+            if old.expired():
+                _protected.pop(address, None)
+        _prune_at = 2 * len(_protected) + 64
+    return tensor
+
+
+def _enter_child() -> None:
+    global depth
+    depth += 1
+    if _protected:
+        storages = [torch.UntypedStorage._new_with_weak_ptr(address) for address in _protected]
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(storages))  # a global would still be freed at exit
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_enter_child)

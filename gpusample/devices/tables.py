@@ -1,0 +1,41 @@
+"""Tables that orders read on any device."""
+
+from typing import Any
+
+import torch
+
+from . import forks
+from .choice import CPU
+
+
+def _ready(tensor: torch.Tensor) -> torch.Tensor:
+    """Wait once for the stream that made a tensor, so that any other may read it."""
+    if tensor.is_cuda:
+        torch.cuda.current_stream(tensor.device).synchronize()
+        forks.protect(tensor)
+    return tensor
+
+
+class Table:
+    """A tensor that never changes, and may be read on any device and stream. It is copied once to each device."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.home, self.nbytes = tensor.device, tensor.nbytes
+        self._copies = {self.home: _ready(tensor)}
+
+    def on(self, device: torch.device) -> torch.Tensor:
+        if device not in self._copies:
+            if self.home.type == "cuda" and not torch.cuda.is_initialized():
+                raise RuntimeError("a forked process cannot read weights that are on a GPU: use spawn, or CPU weights")
+            self._copies[device] = _ready(self._copies[self.home].to(device))
+        tensor = self._copies[device]
+        if tensor.is_cuda:
+            tensor.record_stream(torch.cuda.current_stream(device))
+        return tensor
+
+    def leave_gpu(self) -> None:
+        """Keep one copy, on the host."""
+        self._copies, self.home = {CPU: self.on(CPU)}, CPU
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Table, (self._copies.get(CPU, self._copies[self.home]).cpu(),)

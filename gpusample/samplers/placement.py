@@ -1,0 +1,41 @@
+"""Where a sampler computes, and where its tensors land."""
+
+from typing import Any
+
+import torch
+
+from ..devices import choice
+from ..devices.choice import CPU, ON_CPU, Device, Target
+from ..orders.base import Order
+
+GPU_WORTH = 2**16  # "auto" leaves a shorter epoch on the CPU. An estimate: it has not been measured on a GPU
+
+
+class Placement:
+    """A sampler's `device` argument. Once it has found its GPU, it stays there."""
+
+    def __init__(self, device: Device | None) -> None:
+        self._named = None if device is None or device == "auto" else choice.named(device)
+        self._found: torch.device | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_found": None}  # another process has another GPU
+
+    def landing(self) -> torch.device:
+        if self._named is None:
+            return CPU
+        self._found = self._found or choice.with_index(self._named)
+        return self._found
+
+    def target(self, order: Order, length: int | None, landing: torch.device = CPU) -> Target:
+        """Where to compute an epoch of `length` samples that are wanted on `landing`. "auto" never starts CUDA."""
+        if self._named is not None:
+            return ON_CPU if self._named.type == "cuda" and choice.cuda_obstacle() else Target(self.landing())
+        if not torch.cuda.is_initialized() or choice.mode() == "cpu":
+            return ON_CPU
+        if target := choice.beside(landing, order.home):
+            return target
+        if length is not None and length < GPU_WORTH:
+            return ON_CPU
+        self._found = self._found or choice.gpu_in_use()
+        return Target(self._found, automatic=True) if self._found else ON_CPU

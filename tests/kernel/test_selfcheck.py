@@ -1,0 +1,107 @@
+"""The self-check runs every variant that is launched, and no other."""
+
+import sys
+
+import pytest
+import torch
+
+import gpusample as gs
+from gpusample.compute import engines, selfcheck
+from gpusample.compute.families import FAMILIES
+from gpusample_kernels import cpu
+from support import no_sync
+
+
+def shifted(count, dtype, device):
+    """A tensor that is not aligned to 16 bytes."""
+    return torch.arange(1, count + 2).to(device, dtype)[1:]
+
+
+CALLS = {
+    "a sampler": lambda d: list(gs.RandomSampler(9, seed=0, rank=1, num_replicas=2)),
+    "passes": lambda d: list(gs.RandomSampler(3, num_samples=9)),
+    "unaligned int32": lambda d: gs.randperm(9, out=shifted(9, torch.int32, d), device=d),
+    "inverse": lambda d: gs.Permutation(11).inverse(shifted(9, torch.int64, d)),
+    "narrow rows": lambda d: gs.shuffle_slice(shifted(18, torch.int16, d).view(9, 2)),
+    "rows of bytes": lambda d: gs.shuffle_slice(torch.ones(9, 5, dtype=torch.uint8, device=d), 1, 2),
+    "wide rows": lambda d: gs.shuffle_slice(torch.ones(3, 40, device=d)),
+    "the widest rows": lambda d: gs.shuffle_slice(torch.ones(3, 600, dtype=torch.float64, device=d)),
+    "unaligned weights": lambda d: gs.multinomial(shifted(9, torch.float64, d), 9, True, dtype=torch.int32),
+    "weights from the host": lambda d: gs.WeightedRandomSampler([1, 2]).indices(device=d),
+    "a race": lambda d: gs.multinomial(torch.ones(9, device=d), 9),
+    "a race from the host": lambda d: gs.WeightedRandomSampler([1, 2], replacement=False).indices(device=d),
+}
+
+
+def test_every_kernel_is_in_a_family():
+    assert {name for family in FAMILIES.values() for name in family.kernels} == set(cpu.__all__)
+
+
+@pytest.mark.parametrize("call", CALLS)
+def test_the_variants_checked_are_those_launched(triton_device, unchecked, monkeypatch, call):
+    launched, verify = {"check": set(), "work": set()}, selfcheck.verify_kernel
+    stage = ["work"]
+
+    def checking(*arguments):
+        stage.append("check")
+        verify(*arguments)
+        stage.pop()
+
+    def recording(launch):
+        def record(function, programs, *arguments, **options):
+            kinds = function.fn.__annotations__.values()
+            known = [
+                (value.dtype, value.data_ptr() % 16 == 0) if isinstance(value, torch.Tensor) else value
+                for value, kind in zip(arguments, kinds, strict=False)
+                if str(kind) != "uint64"
+            ]
+            launched[stage[-1]].add((function.fn.__name__, *known, *options.values()))
+            launch(function, programs, *arguments, **options)
+
+        return record
+
+    engines.triton_kernels(triton_device)
+    for name, module in list(sys.modules.items()):
+        if name.startswith("gpusample_kernels.gpu.") and hasattr(module, "launch"):
+            monkeypatch.setattr(module, "launch", recording(module.launch))
+    monkeypatch.setattr(selfcheck, "verify_kernel", checking)
+    if triton_device.type == "cuda" and "host" in call:
+        monkeypatch.delenv("GPUSAMPLE_BACKEND")  # so that the CPU reads the weights
+    CALLS[call](triton_device)
+    assert launched["check"] == launched["work"] != set()
+    assert call != "a sampler" or len(launched["work"]) == 1
+
+
+def test_a_fault_in_a_later_column_is_found(triton_device, unchecked, monkeypatch):
+    right = engines.triton_kernels(triton_device).shuffle_rows
+
+    def shuffle_rows(out, rows, net, start):
+        right(out, rows, net, start)
+        out[:, 9:] = 0
+
+    monkeypatch.setattr("gpusample_kernels.gpu.shuffle_rows", shuffle_rows)
+    assert gs.shuffle_slice(torch.ones(4, 2, device=triton_device)).all()
+    with pytest.raises(RuntimeError, match="known answer 0 of 'rows' is wrong"):
+        gs.shuffle_slice(torch.ones(4, 12, device=triton_device))
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("error:gpusample computes")
+def test_it_passes_in_sync_debug_mode_and_leaves_that_on(unchecked):
+    with no_sync():
+        result = gs.randperm(99, seed=1, device="cuda")
+        assert torch.cuda.get_sync_debug_mode() == 2
+    assert result.tolist() == list(gs.Permutation(99, 1))
+
+
+@pytest.mark.gpu
+def test_it_waits_for_the_end_of_a_graph_capture(unchecked, monkeypatch):
+    torch.ones(1, device="cuda")
+    with monkeypatch.context() as capture:
+        capture.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+        with pytest.raises(RuntimeError, match="once before the capture"):
+            gs.randperm(99, seed=1, device="cuda")
+        with pytest.warns(RuntimeWarning, match="being captured"):
+            assert next(iter(gs.RandomSampler(2**20, seed=1))) == gs.Permutation(2**20, 1)[0]
+    monkeypatch.setenv("GPUSAMPLE_BACKEND", "triton")
+    assert gs.randperm(99, seed=1, device="cuda").tolist() == list(gs.Permutation(99, 1))
