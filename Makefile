@@ -25,7 +25,7 @@ gpu-check: export PYTHONUNBUFFERED := 1
 gpu-check: SHELL := bash
 gpu-check:
 	mkdir -p "$(OUT)"; set -o pipefail; failed=0; \
-	$(PYTHON) -m pytest -q -m gpu tests/kernel tests/test_gpu.py tests/test_samplers.py 2>&1 | tee "$(OUT)/tests.txt" || failed=1; \
+	$(PYTHON) -m pytest -q -m gpu 2>&1 | tee "$(OUT)/tests.txt" || failed=1; \
 	$(PYTHON) -m gpusample doctor --device $(DEVICE) --json | tee "$(OUT)/doctor.json" || failed=1; \
 	$(PYTHON) -m bench --quick --out "$(OUT)" || failed=1; \
 	exit $$failed

@@ -2,12 +2,15 @@
 
 import argparse
 import os
+import warnings
 from pathlib import Path
 
 import torch
 
+from gpusample.compute.engines import FALLBACK_WARNING
+
 from . import bulk, files, loading, processes, report
-from .harness import Run
+from .harness import CPU, Run
 
 JOBS = {
     job.__name__: job
@@ -17,6 +20,7 @@ JOBS = {
         *(processes.cold, processes.memory, files.files),
     )
 }
+CPU_ONLY = ("threads", "resume", "memory")
 
 
 def main() -> None:
@@ -24,13 +28,19 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=JOBS, default=list(JOBS), help="the jobs to run")
     parser.add_argument("--out", type=Path, default=Path("results"), help="the folder for the results")
     parser.add_argument("--quick", action="store_true", help="fewer runs, and none of the slowest CPU rows")
+    parser.add_argument("--tiny", action="store_true", help="only show that the rows run: the figures mean nothing")
+    parser.add_argument("--device", choices=["cpu", "cuda"], help="only this device's rows")
     arguments = parser.parse_args()
-    if os.environ.get("GPUSAMPLE_BACKEND") == "triton":
-        parser.error("unset GPUSAMPLE_BACKEND: it would put Triton's time in the CPU's rows")
+    if os.environ.get("GPUSAMPLE_BACKEND", "auto") not in ("auto", ""):
+        parser.error("unset GPUSAMPLE_BACKEND: it would put one device's time in the other's rows")
+    if arguments.device == "cuda" and not torch.cuda.is_available():
+        parser.error("--device is cuda, but torch sees no CUDA device")
+    warnings.filterwarnings("error", FALLBACK_WARNING)  # or the CPU's time would be recorded as the GPU's
     torch.set_num_threads(1)
-    run = Run(arguments.quick)
+    run = Run(arguments.quick or arguments.tiny, arguments.tiny, arguments.device)
     for name in arguments.only:
-        JOBS[name](run)
+        if CPU in run.devices or name not in CPU_ONLY:
+            JOBS[name](run)
         report.write(run, arguments.out, with_plot=name == arguments.only[-1])  # a run cut short keeps its rows
     print(f"The results are in {arguments.out}")
 

@@ -41,19 +41,19 @@ def _permutation(run: Run, device: torch.device, n: int) -> None:
 
 
 def permutation(run: Run) -> None:
-    between = (10**4, 10**6) if len(run.devices) > 1 else ()  # to find where the GPU starts to pay
+    between = (10**4, 10**6) if run.devices != [CPU] else ()  # to find where the GPU starts to pay
     for device, n in run.cases(*sorted((10**3, 10**5, 10**7, 10**8, *between)), gpu=(10**9,)):
         _permutation(run, device, n)
     for device, n in run.cases(10**3, 10**7):
         ours, theirs = functools.partial(gs.randperm, seed=1), torch.randperm
         calls = [functools.partial(function, n, device=device) for function in (ours, theirs)]
         run.compare("permutation, allocated", n, device, calls[0], {"torch.randperm": calls[1]}, is_permutation)
-    for device, n in run.cases(10**12):
+    for device, n in run.cases(10**12, stored=False):
         _block(run, device, n)
 
 
 def _block(run: Run, device: torch.device, n: int) -> None:
-    order, out = gs.Permutation(n), torch.zeros(10**7, dtype=torch.int64, device=device)
+    order, out = gs.Permutation(n), torch.zeros(run.size(10**7), dtype=torch.int64, device=device)
     ours, limits = functools.partial(order.block, n // 2, len(out), out=out), {"fill": lambda: out.fill_(1)}
     run.compare(
         "10^7 indices of a permutation",
@@ -61,13 +61,13 @@ def _block(run: Run, device: torch.device, n: int) -> None:
         device,
         ours,
         {},
-        lambda x: order.inverse(x)[-1] == n // 2 + 10**7 - 1,
+        lambda x: order.inverse(x)[-1] == n // 2 + len(out) - 1,
         limits,
     )
 
 
 def threads(run: Run) -> None:
-    n = 10**7 if run.quick else 10**8
+    n = run.size(10**7 if run.quick else 10**8)
     out = torch.zeros(n, dtype=torch.int64)
     torch.set_num_threads(min(os.cpu_count() or 1, 16))
     peers, limits = {"torch.randperm": lambda: torch.randperm(n, out=out)}, {"fill": lambda: out.fill_(1)}

@@ -36,11 +36,13 @@ def _generate(run: Run, device: object, n: int, path: Path) -> None:
 
 
 def files(run: Run) -> None:
-    if run.quick:
+    if run.quick and not run.tiny:
         return
     with tempfile.TemporaryDirectory() as folder:
         for device, n in run.cases(10**9):
             _generate(run, device, n, Path(folder, "a.npy"))
+        if run.tiny or CPU not in run.devices:
+            return
         path, weights = Path(folder, "w.csv"), np.random.default_rng(0).integers(10**6, size=10**7) / 10**6
         with path.open("w") as file:
             file.write("id,weight\n")

@@ -11,6 +11,7 @@ import torch
 
 OURS = "gpusample"
 CPU = torch.device("cpu")
+TINY = 2 * 10**4
 
 Work = Callable[[], Any]
 
@@ -57,18 +58,28 @@ def _once(work: Work, calls: int = 1) -> tuple[float, Any]:
 @dataclass
 class Run:
     quick: bool
+    tiny: bool = False
+    only_device: str | None = None
     rows: list[Row] = field(default_factory=list)
     missing: set[str] = field(default_factory=set)
 
     @property
     def devices(self) -> list[torch.device]:
-        return [CPU, torch.device("cuda", 0)] if torch.cuda.is_available() else [CPU]
+        found = [CPU, torch.device("cuda", 0)] if torch.cuda.is_available() else [CPU]
+        return [device for device in found if self.only_device in (None, device.type)]
 
-    def cases(self, *sizes: int, gpu: tuple[int, ...] = ()) -> Iterator[tuple[torch.device, int]]:
-        """Each device with each size. A GPU with the memory for them also gets the sizes in `gpu`."""
+    def size(self, size: int) -> int:
+        return min(size, TINY) if self.tiny else size
+
+    def cases(self, *sizes: int, gpu: tuple[int, ...] = (), stored: bool = True) -> Iterator[tuple[torch.device, int]]:
+        """Each device with each size. A GPU with the memory for them also gets the sizes in `gpu`.
+
+        A tiny run keeps the sizes that are not `stored`, since they cost nothing.
+        """
         for device in self.devices:
             room = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 0
-            yield from ((device, size) for size in (*sizes, *(size for size in gpu if 64 * size < room)))
+            fitting = (*sizes, *(size for size in gpu if 64 * size < room))
+            yield from ((device, size) for size in dict.fromkeys(map(self.size, fitting) if stored else fitting))
 
     def has(self, package: str) -> bool:
         if importlib.util.find_spec(package) is None:
@@ -82,6 +93,8 @@ class Run:
         if check is not None and not check(result):
             raise AssertionError(f"a wrong result: {result}")
         del result
+        if self.tiny:
+            return figure([seconds * times])
         seconds = _once(work)[0] if seconds < 1.5 else seconds
         runs = (1 if self.quick else 3) if seconds > 1.5 else 3 if self.quick else 7
         return figure([_once(work, max(1, int(0.02 / seconds)))[0] * times for _ in range(runs)])

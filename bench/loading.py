@@ -86,7 +86,7 @@ def _starts(run: Run, device: torch.device, n: int) -> None:
 
 
 def starts(run: Run) -> None:
-    for device, n in run.cases(10**3, 10**7, 10**9, 10**12):
+    for device, n in run.cases(10**3, *(() if run.tiny else (10**7, 10**9)), 10**12, stored=False):
         _starts(run, device, n)
 
 

@@ -5,6 +5,8 @@ import sys
 import tempfile
 from os import environ
 
+from gpusample.compute.engines import FALLBACK_WARNING
+
 from .harness import CPU, OURS, Figure, Run, figure
 
 _COLD = """
@@ -39,7 +41,7 @@ print(max(0, megabytes("VmHWM") - before))
 
 
 def _number(code: str, **settings: str) -> float:
-    command = [sys.executable, "-c", code]
+    command = [sys.executable, "-W", f"error:{FALLBACK_WARNING}", "-c", code]
     return float(subprocess.run(command, env=environ | settings, stdout=subprocess.PIPE, check=True).stdout)
 
 

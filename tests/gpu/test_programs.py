@@ -1,0 +1,57 @@
+"""Whole programs with CUDA: the example, doctor, the benchmark and the manual."""
+
+import json
+import re
+
+import pytest
+import torch
+
+from gpusample import cli
+from gpusample.cli import doctor
+from support import ON_GPU, ROOT, python, run_page
+
+pytestmark = ON_GPU
+
+
+@pytest.mark.parametrize("sampler", ["shuffle", "balanced"])
+def test_a_classifier_on_cuda_is_killed_resumes_and_sees_the_indices_of_a_cpu_run(tmp_path, sampler):
+    pytest.importorskip("sklearn")
+    script, strict = ROOT / "examples/digits.py", ("-W", "error:gpusample computes")
+    python(script, tmp_path / "cpu", "--sampler", sampler, "--device", "cpu", CUDA_VISIBLE_DEVICES="")
+    on_cuda = script, tmp_path / "cuda", "--sampler", sampler, "--device", "cuda"
+    assert python(*strict, ROOT / "tests/jobs/killed.py", 38, *on_cuda, check=False).returncode == -9
+    report = python(*strict, *on_cuda).stdout
+    assert "resuming after step 35" in report
+    assert (tmp_path / "cuda/indices.txt").read_text() == (tmp_path / "cpu/indices.txt").read_text()
+    assert float(re.search(r"on cuda; accuracy .*: (.*)", report)[1]) > 0.7
+
+
+def test_doctor_passes_every_family(capsys):
+    assert cli.main(["doctor", "--device", "cuda", "--count", "2e4", "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert (report["kernels"], len(report["checks"]), report["ok"]) == ("Triton", 8, True)
+
+
+def test_doctor_times_finished_work():
+    pinned, calls = torch.zeros(10**6, pin_memory=True), iter((1, 2))
+    doctor._seconds(
+        lambda: pinned.copy_(torch.full_like(pinned, next(calls), device="cuda"), True), torch.device("cuda")
+    )
+    assert pinned.clone().cuda()[-1] == 2
+
+
+def test_the_benchmark_records_no_fallback_as_a_cuda_time(tmp_path):
+    code = "import sys; sys.modules['triton'] = None; import bench.__main__"
+    run = python("-c", code, "--tiny", "--device", "cuda", "--only", "slices", "--out", tmp_path, check=False)
+    assert (run.returncode, list(tmp_path.iterdir())) == (1, [])
+    assert "Triton cannot be loaded" in run.stderr
+
+
+@pytest.mark.parametrize("page", ["samplers.md", "trainers.md"])
+def test_the_manuals_code_runs_where_there_are_gpus(tmp_path, page):
+    for name in ("torchdata", "lightning", "accelerate", "transformers") if page == "trainers.md" else ():
+        pytest.importorskip(name)
+    text = (ROOT / "docs" / page).read_text()
+    if "simulated" in torch.cuda.get_device_name():  # on two GPUs that Trainer needs DataParallel
+        text = text.partition("## The Hugging Face Trainer")[0]
+    assert "reached the end" in run_page(text, tmp_path)
