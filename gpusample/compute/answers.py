@@ -93,17 +93,20 @@ def compute(kernels: Kernels, device: torch.device, section: str, case: Case, va
     if section == "rows":
         return _shuffled_rows(kernels, device, case, variant)
     count, start, step, seed, epoch = (case[name] for name in ("count", "start", "step", "seed", "epoch"))
-    out = variant.out.empty(count, device)
+    out, places = variant.out.empty(count, device), start + step * torch.arange(count, device=CPU)
+    positions = variant.positions and variant.positions.holding(places, device)
     if section == "lookup":
         _require(case["inverse"] == variant.inverse)
-        values = variant.source.holding(start + step * torch.arange(count, device=CPU), device)
+        values = variant.source.holding(places, device)
         kernels.lookup(out, values, network(case["size"], seed), epoch, variant.inverse)
     elif section == "alias_draws":
         table, span = torch.tensor(case["table"], device=device), Span(epoch, start, step, case["length"])
-        kernels.alias_draws(out, table, seeds.key(b"alias", seed), span)
+        kernels.alias_draws(out, table, seeds.key(b"alias", seed), span, positions)
     else:
         order = _order(kernels, device, section, case, variant)
         _require(order.bound - 1 <= torch.iinfo(out.dtype).max)
+        if positions is not None:
+            return order.at(kernels, positions, seed, epoch).tolist()
         order.fill(kernels, out, seed, Span(epoch, start, step, order.length))
     return out.tolist()
 

@@ -33,7 +33,7 @@ class Job(NamedTuple):
 
     @classmethod
     def of(cls, order: Order, write: Callable[..., None]) -> "Job":
-        return cls((order.family,), write, order, order.threadsafe)
+        return cls(order.families, write, order, order.threadsafe)
 
 
 def _engine(target: Target, families: tuple[str, ...], order: Order | None) -> Engine:
@@ -142,11 +142,15 @@ def blocks(
             for block in _through_feed(job, engine, block_sizes(0, total, block_size or GPU_BLOCK, unit), unit):
                 done += len(block)
                 yield block
+            if done == total:
+                return
+            engine = cpu_engine()
     except RuntimeError as error:
         allow_fallback(error, target)
         if job.order:
             job.order.leave_gpu()
+        engine = cpu_engine()
     for first, count in block_sizes(done, total, block_size or CPU_BLOCK, unit):
         block = torch.empty(count, dtype=torch.int64, device=CPU)
-        job.write(cpu_engine().kernels, block, first)
+        job.write(engine.kernels, block, first)
         yield block

@@ -4,7 +4,6 @@ import functools
 import importlib
 import os
 import warnings
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -49,8 +48,10 @@ def _checked_kernels(device: torch.device) -> CheckedKernels | str:
         return f"Triton cannot be loaded: {error}"
 
 
-def engine_for(device: torch.device, families: Iterable[str]) -> Engine:
+def engine_for(device: torch.device, families: tuple[str, ...]) -> Engine:
     """Raises `Unusable` if the device is already known to fail one of the families."""
+    if not families:
+        return Engine(None, CPU, False)  # loading a compiler for no kernel would take most of a second
     forced = choice.mode() == "triton"
     if device.type != "cuda":
         if not forced:

@@ -30,14 +30,16 @@ class Variant(NamedTuple):
     source: Layout = Layout()  # of the weights, values or rows. Tables are always aligned int64
     inverse: bool = False
     columns: int = 1
+    positions: Layout | None = None  # where any are given in place of a span
 
     @classmethod
     def of(cls, arguments: Mapping[str, Any]) -> "Variant":
         """The variant that a kernel's function launches for these arguments, which are keyed by their names."""
-        rows = arguments.get("rows")
+        rows, positions = arguments.get("rows"), arguments.get("positions")
         return cls(
             Layout.of(arguments.get("out")),
             Layout.of(arguments.get("weights", arguments.get("values", rows))),
             arguments.get("inverse", False),
             1 if rows is None else tile_columns(rows.shape[1]),
+            None if positions is None else Layout.of(positions),
         )

@@ -19,5 +19,5 @@ def weighted_order(
         target = ON_CPU
     copy = keep and not replacement  # an alias table does not refer to its weights
     return dispatch.run(
-        (kind.family,), target, lambda engine: kind(engine.kernels, weights.to(engine.device, copy=copy), num_samples)
+        kind.families, target, lambda engine: kind(engine.kernels, weights.to(engine.device, copy=copy), num_samples)
     )

@@ -2,12 +2,12 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
 
-from gpusample_kernels.spec import Span
+from gpusample_kernels.spec import MASK64, Span
 
 from ..devices.choice import CPU
 from ..devices.tables import Table
@@ -16,33 +16,92 @@ Kernels = Any  # the module gpusample_kernels.cpu, or its twin gpusample_kernels
 
 
 class Order(ABC):
-    family: ClassVar[str]  # the kernels it uses, as the known answers name them
-    threadsafe: ClassVar[bool] = True  # whether threads may fill parts of one result at once
+    """An index for each seed, epoch and position. A position past an epoch's end counts on into the next epochs."""
+
+    families: tuple[str, ...] = ()  # the kernels that it launches, as compute/families.py names them; may be empty
+    threadsafe = True  # whether threads may fill parts of one result at once
+    random = True  # whether the seed matters
+    endless = False  # whether it is one epoch that never ends
+
+    # A numbered order's items are Python objects, such as batches. Tensors hold their numbers, for `decode`.
+    numbered = False
+    decoded_at_once = 2048
 
     length: int  # positions in an epoch
-    bound: int  # every index is below this
+    bound: int  # every index is below this; 0 if that is not known in advance
+    dataset_size: int | None = None  # of the dataset that it is meant to cover
     description: str  # a kind and name=value fields: all that fixes the sequence, the seed aside
-    random: bool = True  # whether the seed matters
+
+    parts: tuple["Order", ...] = ()  # the orders that it reads
     _table: Table | None = None
+
+    @abstractmethod
+    def at(self, kernels: Kernels, positions: torch.Tensor, seed: int, epoch: int) -> torch.Tensor:
+        """The index at each position. Both are contiguous int64 vectors on the kernels' device."""
+
+    def fill(self, kernels: Kernels, out: torch.Tensor, seed: int, span: Span) -> None:
+        """Write the index at each place of `span` to `out`, a contiguous tensor on the kernels' device."""
+        positions = torch.arange(span.start, span.start + len(out) * span.step, span.step, device=out.device)
+        out.copy_(self.at(kernels, positions, seed, span.epoch))
+
+    def span(self, epoch: int, position: int, step: int) -> Span:
+        """Every `step`-th place from a position. Kernels are quickest if it starts inside its epoch."""
+        epochs, position = (0, position) if self.numbered else divmod(position, self.length)
+        return Span((epoch + epochs) & MASK64, position, step, self.length)
+
+    def decode(self, numbers: np.ndarray, seed: int, epoch: int) -> list[Any]:
+        """The items behind what `at` or `fill` gave for that epoch."""
+        return numbers.tolist()
+
+    def snapshot(self, seed: int, epoch: int) -> "Order":
+        """What one iteration reads. An order that rests on something changeable fixes it here."""
+        return self
+
+    def description_at(self, seed: int, epoch: int, position: int) -> str:
+        """What a state says of the order, at a position inside an epoch."""
+        return self.description
 
     @property
     def home(self) -> torch.device:
-        """Where its table is kept."""
-        return CPU if self._table is None else self._table.home
+        """The GPU that keeps its table, if one does."""
+        homes = [part.home for part in self.parts] if self._table is None else [self._table.home]
+        return next((home for home in homes if home != CPU), CPU)
 
     @property
     def gpu_bytes(self) -> int:
-        """The memory that its table and scratch space take on a GPU."""
-        return 0 if self._table is None else self._table.nbytes
+        """The memory that its tables and scratch space take on a GPU."""
+        return sum(part.gpu_bytes for part in self.parts) if self._table is None else self._table.nbytes
 
     def leave_gpu(self) -> None:
         """Free all that it holds on any GPU."""
-        if self._table is not None:
-            self._table.leave_gpu()
+        for holder in self.parts if self._table is None else (self._table,):
+            holder.leave_gpu()
+
+
+class KernelOrder(Order):
+    """An order whose kernel takes either a span or any positions."""
 
     @abstractmethod
-    def fill(self, kernels: Kernels, out: torch.Tensor, seed: int, span: Span) -> None:
-        """Write the index at each place of `span` to `out`, a contiguous tensor on the kernels' device."""
+    def fill(
+        self, kernels: Kernels, out: torch.Tensor, seed: int, span: Span, positions: torch.Tensor | None = None
+    ) -> None: ...
+
+    def at(self, kernels: Kernels, positions: torch.Tensor, seed: int, epoch: int) -> torch.Tensor:
+        out = torch.empty_like(positions)
+        self.fill(kernels, out, seed, Span(epoch, 0, 1, self.length), positions)
+        return out
+
+
+class NumberedOrder(Order):
+    """An order of Python objects, each of which is numbered by its position."""
+
+    numbered, bound = True, 0
+
+    def at(self, kernels: Kernels, positions: torch.Tensor, seed: int, epoch: int) -> torch.Tensor:
+        return positions
+
+    @abstractmethod
+    def decode(self, numbers: np.ndarray, seed: int, epoch: int) -> list[Any]: ...
 
 
 def table_of(rows: list[tuple[int, ...]]) -> tuple[Table, str]:

@@ -6,7 +6,7 @@ from gpusample_kernels import spec
 from gpusample_kernels.spec import IDENTITY, MASK64, Network, Slice, Span
 
 from ..basics import seeds
-from .base import Kernels, Order
+from .base import KernelOrder, Kernels
 
 
 def network(size: int, seed: int) -> Network:
@@ -14,14 +14,14 @@ def network(size: int, seed: int) -> Network:
     return spec.network(size, seeds.key(b"permutation", seed, size))
 
 
-class SliceOrder(Order):
+class SliceOrder(KernelOrder):
     """outer(start + step * inner(x)) % modulus, for x below `size`, pass after pass, cut at `length`.
 
     `outer` permutes that many items, and is the identity if 0. Each pass reshuffles `inner` if that is set, and
     otherwise `outer`. An epoch starts a new pass.
     """
 
-    family = "permutation"
+    families = ("permutation",)
 
     def __init__(
         self,
@@ -33,18 +33,22 @@ class SliceOrder(Order):
         start: int = 0,
         step: int = 1,
         modulus: int = 0,
+        dataset_size: int | None = None,
     ) -> None:
-        self.description, self.length = description, length
+        self.description, self.length, self.dataset_size = description, length, dataset_size
         self.bound = modulus or outer or max(0, start + step * (size - 1) + 1)
         self.random = bool(outer or inner)
         self._outer, self._inner = outer, inner
         self._cut = Slice(size, -(-length // max(size, 1)), start, step, modulus)
 
-    def fill(self, kernels: Kernels, out: torch.Tensor, seed: int, span: Span) -> None:
+    def fill(
+        self, kernels: Kernels, out: torch.Tensor, seed: int, span: Span, positions: torch.Tensor | None = None
+    ) -> None:
         size, passes, start, step, modulus = self._cut
         outer = network(self._outer, seed) if self._outer else IDENTITY
-        if self._outer and not self._inner and not modulus and span.stays_below(min(size, self.length), len(out)):
+        plain = self._outer and not self._inner and not modulus and positions is None
+        if plain and span.stays_below(min(size, self.length), len(out)):
             kernels.block(out, outer, span.epoch * passes & MASK64, start + step * span.start, step * span.step)
         else:
             inner = spec.network(size, seeds.key(b"slice", seed, size, start, step)) if self._inner else IDENTITY
-            kernels.strided(out, span, self._cut, inner, outer)
+            kernels.strided(out, span, self._cut, inner, outer, positions)

@@ -50,7 +50,7 @@ class Span(NamedTuple):
     """Evenly spaced places in epochs of `length` positions laid end to end.
 
     Place i is t = start + i * step, which is position t % length of epoch `epoch` + t // length.
-    `start` is below `length`, and every t is in [0, 2^63).
+    Every t is in [0, 2^63). A kernel that is also given `positions` takes t = positions[i] instead.
     """
 
     epoch: int

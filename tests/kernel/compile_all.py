@@ -1,5 +1,6 @@
 """Compile every Triton kernel for one target, as it is really launched, and print what each uses as JSON."""
 
+import contextlib
 import json
 import re
 import subprocess
@@ -11,8 +12,11 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from gpusample_kernels import cpu, gpu
-from gpusample_kernels.spec import IDENTITY, Slice, Span, network
+from gpusample.compute.answers import WrongAnswer
+from gpusample.compute.families import FAMILIES
+from gpusample.compute.selfcheck import verify_kernel
+from gpusample.compute.variants import Layout, Variant
+from gpusample_kernels import gpu
 
 TARGETS = {"80": ("cuda", 80, 32), "90": ("cuda", 90, 32), "100": ("cuda", 100, 32), "gfx942": ("hip", "gfx942", 64)}
 POINTERS = {
@@ -38,7 +42,7 @@ def spills(binary):
 def compile_instead(function, programs, *arguments, num_warps=4):
     signature, constants, aligned = {}, {}, {}
     for number, (parameter, value) in enumerate(zip(function.params, arguments, strict=True)):
-        if parameter.is_constexpr:
+        if parameter.is_constexpr or value is None:
             signature[parameter.name], constants[parameter.name] = "constexpr", value
         elif isinstance(value, torch.Tensor):
             signature[parameter.name] = POINTERS[value.dtype]
@@ -60,21 +64,18 @@ for name, module in list(sys.modules.items()):
     if name.startswith("gpusample_kernels.gpu.") and hasattr(module, "launch"):
         module.launch = compile_instead
 
-out, net, span = torch.zeros(8, dtype=torch.int64), network(8, 0), Span(0, 0, 1, 8)
-gpu.block(out, net, 0, 0, 1)
-gpu.block(out.int(), net, 0, 0, 1)
-gpu.block(out[1:], net, 0, 0, 1)
-gpu.block(out.int()[1:], net, 0, 0, 1)
-gpu.strided(out, span, Slice(8, 1, 0, 1, 0), net, IDENTITY)
-gpu.lookup(out, out, net, 0, False)
-gpu.lookup(out, out, net, 0, True)
-for width, dtype in [(1, torch.int64), (8, torch.int32), (32, torch.int64), (512, torch.uint8)]:
-    gpu.shuffle_rows(torch.zeros(8, width, dtype=dtype), torch.zeros(8, width, dtype=dtype), net, 0)
-gpu.alias_draws(out, out, 0, span)
-gpu.range_draws(out, out, 0, span)
-gpu.mixture(out, out, span, net, net, 0, 0)
-for weights in (torch.ones(8), torch.ones(8).double()):
-    gpu.summarise(weights)
-    gpu.alias_table(weights, cpu.summarise(weights))
-    gpu.race(weights, cpu.summarise(weights), 0, 0, 8)
+# Beside each kernel's usual variant, the others that take different code.
+INT32, FLOAT32, FLOAT64, BYTES = map(Layout, (torch.int32, torch.float32, torch.float64, torch.uint8))
+WEIGHTS, ANYWHERE = [Variant(source=FLOAT32), Variant(source=FLOAT64)], [Variant(), Variant(positions=Layout())]
+VARIANTS = {
+    "block": [Variant(Layout(dtype, aligned)) for dtype in (torch.int64, torch.int32) for aligned in (True, False)],
+    "lookup": [Variant(), Variant(inverse=True)],
+    "shuffle_rows": [Variant(x, x, columns=n) for x, n in [(Layout(), 1), (INT32, 8), (Layout(), 32), (BYTES, 512)]],
+    **dict.fromkeys(["summarise", "alias_table", "race"], WEIGHTS),
+    **dict.fromkeys(["strided", "alias_draws", "range_draws", "mixture"], ANYWHERE),
+}
+for name in dict.fromkeys(name for family in FAMILIES.values() for name in family.kernels):
+    for variant in VARIANTS.get(name, [Variant()]):
+        with contextlib.suppress(WrongAnswer):  # nothing runs
+            verify_kernel(gpu, torch.device("cpu"), name, variant)
 print(json.dumps(reports))

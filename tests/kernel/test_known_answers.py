@@ -23,6 +23,20 @@ def test_every_backend_gives_the_known_answer(kernels, device, family, case):
     assert answers.fingerprint(indices) == case["fingerprint"]
 
 
+ORDER_CASES = [case for case in CASES if case.values[0] in ("permutation", "alias", "ranges", "race", "mixture")]
+
+
+@pytest.mark.parametrize(("family", "case"), ORDER_CASES)
+def test_an_order_gives_the_known_answer_at_any_positions(kernels, device, family, case):
+    variant = answers.usual_variant(case)
+    order = answers._order(kernels, device, family, case, variant)
+    whole = torch.tensor(answers.compute(cpu, torch.device("cpu"), family, case, variant))
+    picks = torch.randint(len(whole), (75,), generator=torch.Generator().manual_seed(0))
+    for some in (picks, picks[picks > len(whole) // 2]):
+        positions = (case["start"] + case["step"] * some).to(device)
+        assert order.at(kernels, positions, case["seed"], case["epoch"]).tolist() == whole[some].tolist()
+
+
 @pytest.mark.parametrize(
     ("counter", "key", "expected"),
     [  # from Random123's kat_vectors

@@ -25,8 +25,8 @@ Buffer = NewType("Buffer", tuple[int, int, int])
 helper = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, error_model="numpy")
 
 
-def buffer(tensor: torch.Tensor) -> Buffer:
-    return Buffer((tensor.data_ptr(), tensor.numel(), tensor.element_size()))
+def buffer(tensor: torch.Tensor | None) -> Buffer:
+    return Buffer((0, 0, 8) if tensor is None else (tensor.data_ptr(), tensor.numel(), tensor.element_size()))
 
 
 def _numba_type(annotation: Any) -> Any:

@@ -102,13 +102,13 @@ def bucket_of(bits: Lanes, count: int) -> Lanes:
 
 
 @kernel
-def _draw_kernel(out: Buffer, table: Buffer, key: int, span: Span) -> None:
+def _draw_kernel(out: Buffer, positions: Buffer, table: Buffer, key: int, span: Span) -> None:
     count, width = out[1], uint64(DRAW_WIDTH)
     bucket = coin = arange(DRAW_WIDTH)
     for first in range(uint64(0), count + width, width):  # a turn's buckets load while the next turn's are computed
         last_bucket, last_coin = bucket, coin
         if first < count:
-            epoch, position = locate(span, first, arange(DRAW_WIDTH))
+            epoch, position = locate(span, positions, first, arange(DRAW_WIDTH), DRAW_WIDTH)
             bits, coin = philox(key, position, epoch)
             bucket = bucket_of(bits, table[1])
             prefetch(table[0] + (bucket << 3))
@@ -116,6 +116,8 @@ def _draw_kernel(out: Buffer, table: Buffer, key: int, span: Span) -> None:
             store(out, first - width, choose(table, last_bucket, last_coin), DRAW_WIDTH)
 
 
-def alias_draws(out: torch.Tensor, table: torch.Tensor, key: int, span: Span) -> None:
+def alias_draws(
+    out: torch.Tensor, table: torch.Tensor, key: int, span: Span, positions: torch.Tensor | None = None
+) -> None:
     """One independent draw for each place of the span."""
-    _draw_kernel(buffer(out), buffer(table), key, span)
+    _draw_kernel(buffer(out), buffer(positions), buffer(table), key, span)

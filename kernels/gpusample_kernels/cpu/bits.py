@@ -3,7 +3,7 @@
 from numba import uint64
 
 from ..spec import GOLDEN, MIX_A, MIX_B, PHILOX_A, PHILOX_B, PHILOX_STEP_A, PHILOX_STEP_B, Span
-from ._jit import helper
+from ._jit import Buffer, helper, load
 from ._lanes import Lanes, any_of, mulhi, narrow, widen
 
 
@@ -38,8 +38,11 @@ def divide(x: Lanes, size: Lanes) -> tuple[Lanes, Lanes]:
 
 
 @helper
-def locate(span: Span, first: int, lanes: Lanes) -> tuple[Lanes, Lanes]:
-    """The epoch and position of places first + lanes."""
+def locate(span: Span, positions: Buffer, first: int, lanes: Lanes, width: int) -> tuple[Lanes, Lanes]:
+    """The epoch and position of places first + lanes. They are the span's unless `positions` has any."""
     place = span.start + first * span.step
-    epochs, position = divide(place % span.length + lanes * span.step, span.length)
-    return span.epoch + place // span.length + epochs, position
+    epoch, places = span.epoch + place // span.length, place % span.length + lanes * span.step
+    if positions[1]:
+        epoch, places = span.epoch, load(positions, first, lanes, width)
+    epochs, position = divide(places, span.length)
+    return epoch + epochs, position

@@ -43,11 +43,18 @@ def _descend(tree: Buffer, key: int, node: Lanes, draw: Lanes) -> tuple[Lanes, L
 
 @kernel
 def _mixture_kernel(
-    out: Buffer, tree: Buffer, span: Span, whole: Network, last: Network, tree_key: int, source_key: int
+    out: Buffer,
+    positions: Buffer,
+    tree: Buffer,
+    span: Span,
+    whole: Network,
+    last: Network,
+    tree_key: int,
+    source_key: int,
 ) -> None:
     sources = tree[1] // uint64(10)
     for first in range(uint64(0), out[1], uint64(WIDTH)):
-        epoch, position = locate(span, first, arange(WIDTH))
+        epoch, position = locate(span, positions, first, arange(WIDTH), WIDTH)
         draw = epoch * span.length + _shuffle_window(epoch, position, span.length, whole, last)
         node = (draw & 0) + 1
         while any_of(node < sources):
@@ -60,11 +67,18 @@ def _mixture_kernel(
 
 
 def mixture(
-    out: torch.Tensor, tree: torch.Tensor, span: Span, whole: Network, last: Network, tree_key: int, source_key: int
+    out: torch.Tensor,
+    tree: torch.Tensor,
+    span: Span,
+    whole: Network,
+    last: Network,
+    tree_key: int,
+    source_key: int,
+    positions: torch.Tensor | None = None,
 ) -> None:
     """The index at each place. `whole` and `last` shuffle a whole window and an epoch's shorter last one.
 
     `tree` is a heap of 2m rows for m sources. Rows 1 to m - 1 are (the lighter child's weight, both children's,
     floor(2^64 * their ratio), the lighter child, 0), and the rest are (first index, size, low_bits, rows, pairs).
     """
-    _mixture_kernel(buffer(out), buffer(tree), span, whole, last, tree_key, source_key)
+    _mixture_kernel(buffer(out), buffer(positions), buffer(tree), span, whole, last, tree_key, source_key)

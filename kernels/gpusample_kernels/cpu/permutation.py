@@ -116,9 +116,9 @@ def lookup(out: torch.Tensor, values: torch.Tensor, net: Network, pass_: int, in
 
 
 @kernel
-def _strided_kernel(out: Buffer, span: Span, cut: Slice, inner: Network, outer: Network) -> None:
+def _strided_kernel(out: Buffer, positions: Buffer, span: Span, cut: Slice, inner: Network, outer: Network) -> None:
     for first in range(uint64(0), out[1], uint64(WIDTH)):
-        epoch, position = locate(span, first, arange(WIDTH))
+        epoch, position = locate(span, positions, first, arange(WIDTH), WIDTH)
         pass_, x = divide(position, cut.size)
         pass_ = pass_ + epoch * cut.passes
         if inner.size:
@@ -132,9 +132,11 @@ def _strided_kernel(out: Buffer, span: Span, cut: Slice, inner: Network, outer: 
         store(out, first, x, WIDTH)
 
 
-def strided(out: torch.Tensor, span: Span, cut: Slice, inner: Network, outer: Network) -> None:
+def strided(
+    out: torch.Tensor, span: Span, cut: Slice, inner: Network, outer: Network, positions: torch.Tensor | None = None
+) -> None:
     """The strided-slice shuffle that `Slice` describes, at each place of the span."""
-    _strided_kernel(buffer(out), span, cut, inner, outer)
+    _strided_kernel(buffer(out), buffer(positions), span, cut, inner, outer)
 
 
 @helper

@@ -12,9 +12,9 @@ WIDTH = 16
 
 
 @kernel
-def _range_kernel(out: Buffer, table: Buffer, key: int, span: Span) -> None:
+def _range_kernel(out: Buffer, positions: Buffer, table: Buffer, key: int, span: Span) -> None:
     for first in range(uint64(0), out[1], uint64(WIDTH)):
-        epoch, position = locate(span, first, arange(WIDTH))
+        epoch, position = locate(span, positions, first, arange(WIDTH), WIDTH)
         a, b = philox(key, position, epoch)
         row, candidates = a & 0, table[1] // uint64(3)
         while candidates > 1:
@@ -26,6 +26,8 @@ def _range_kernel(out: Buffer, table: Buffer, key: int, span: Span) -> None:
         store(out, first, field(table, row, 3, 1) + mulhi(b, size) + carry, WIDTH)
 
 
-def range_draws(out: torch.Tensor, table: torch.Tensor, key: int, span: Span) -> None:
+def range_draws(
+    out: torch.Tensor, table: torch.Tensor, key: int, span: Span, positions: torch.Tensor | None = None
+) -> None:
     """One draw for each place. A row of `table` is (2^63 * the share of earlier ranges, first index, size)."""
-    _range_kernel(buffer(out), buffer(table), key, span)
+    _range_kernel(buffer(out), buffer(positions), buffer(table), key, span)

@@ -111,15 +111,18 @@ def choose(table_ptr: tl.tensor, count: tl.tensor, bits: tl.tensor, coin: tl.ten
 
 @kernel
 def _draw_kernel(
-    out_ptr: tl.tensor, table_ptr: tl.tensor, count: tl.uint64, buckets: tl.uint64, key: tl.uint64,
+    out_ptr: tl.tensor, positions_ptr: tl.tensor, table_ptr: tl.tensor,
+    count: tl.uint64, buckets: tl.uint64, key: tl.uint64,
     epoch: tl.uint64, start: tl.uint64, step: tl.uint64, length: tl.uint64, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     first, mine = share(count, BLOCK)
-    epochs, position = locate((epoch, start, step, length), first, mine, BLOCK)
+    epochs, position = locate((epoch, start, step, length), positions_ptr, first, mine, BLOCK)
     bits, coin = philox(u64(key), position, epochs)
     store(out_ptr, first, mine, choose(table_ptr, buckets, bits, coin), BLOCK)
 
 
-def alias_draws(out: torch.Tensor, table: torch.Tensor, key: int, span: Span) -> None:
+def alias_draws(
+    out: torch.Tensor, table: torch.Tensor, key: int, span: Span, positions: torch.Tensor | None = None
+) -> None:
     """One independent draw for each place of the span."""
-    launch(_draw_kernel, blocks(len(out), BLOCK), out, table, len(out), len(table), key, *span, BLOCK)
+    launch(_draw_kernel, blocks(len(out), BLOCK), out, positions, table, len(out), len(table), key, *span, BLOCK)

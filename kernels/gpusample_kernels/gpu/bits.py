@@ -37,8 +37,14 @@ def divide(x: tl.tensor, size: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def locate(span: tl.tuple, first: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The epoch and position of `size` places from `first`."""
+def locate(
+    span: tl.tuple, positions_ptr: tl.tensor, first: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The epoch and position of `size` places from `first`. They are the span's if `positions_ptr` is None."""
     epoch, start, step, length = span
-    epochs, position = divide(u64(start) + (first + lanes(size, BLOCK)) * u64(step), u64(length))
+    if positions_ptr is None:
+        places = u64(start) + (first + lanes(size, BLOCK)) * u64(step)
+    else:
+        places = u64(tl.load(positions_ptr + (first + lanes(size, BLOCK)).to(tl.int64)))
+    epochs, position = divide(places, u64(length))
     return u64(epoch) + epochs, position

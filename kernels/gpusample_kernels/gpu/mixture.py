@@ -48,14 +48,14 @@ def _descend(tree_ptr: tl.tensor, key: tl.tensor, node: tl.tensor, draw: tl.tens
 
 @kernel
 def _mixture_kernel(
-    out_ptr: tl.tensor, tree_ptr: tl.tensor, count: tl.uint64, sources: tl.uint64,
+    out_ptr: tl.tensor, positions_ptr: tl.tensor, tree_ptr: tl.tensor, count: tl.uint64, sources: tl.uint64,
     epoch: tl.uint64, start: tl.uint64, step: tl.uint64, length: tl.uint64,
     size: tl.uint64, key: tl.uint64, low_bits: tl.uint64, rows: tl.uint64, pairs: tl.uint64,
     last_size: tl.uint64, last_key: tl.uint64, last_low_bits: tl.uint64, last_rows: tl.uint64, last_pairs: tl.uint64,
     tree_key: tl.uint64, source_key: tl.uint64, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     first, mine = share(count, BLOCK)
-    epochs, position = locate((epoch, start, step, length), first, mine, BLOCK)
+    epochs, position = locate((epoch, start, step, length), positions_ptr, first, mine, BLOCK)
     whole, last = (size, key, low_bits, rows, pairs), (last_size, last_key, last_low_bits, last_rows, last_pairs)
     draw = epochs * u64(length) + _shuffle_window(epochs, position, u64(length), whole, last)
     node, leftmost = tl.zeros_like(draw) + 1, tl.full([], 1, tl.uint64)
@@ -71,8 +71,15 @@ def _mixture_kernel(
 
 
 def mixture(
-    out: torch.Tensor, tree: torch.Tensor, span: Span, whole: Network, last: Network, tree_key: int, source_key: int
+    out: torch.Tensor,
+    tree: torch.Tensor,
+    span: Span,
+    whole: Network,
+    last: Network,
+    tree_key: int,
+    source_key: int,
+    positions: torch.Tensor | None = None,
 ) -> None:
     """The index at each place. The arguments are described at the CPU twin."""
     arguments = len(out), len(tree) // 2, *span, *whole, *last, tree_key, source_key, BLOCK
-    launch(_mixture_kernel, blocks(len(out), BLOCK), out, tree, *arguments)
+    launch(_mixture_kernel, blocks(len(out), BLOCK), out, positions, tree, *arguments)

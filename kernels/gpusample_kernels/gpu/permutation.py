@@ -113,7 +113,7 @@ def lookup(out: torch.Tensor, values: torch.Tensor, net: Network, pass_: int, in
 
 @kernel
 def _strided_kernel(
-    out_ptr: tl.tensor, count: tl.uint64,
+    out_ptr: tl.tensor, positions_ptr: tl.tensor, count: tl.uint64,
     epoch: tl.uint64, start: tl.uint64, step: tl.uint64, length: tl.uint64,
     size: tl.uint64, passes: tl.uint64, offset: tl.uint64, stride: tl.uint64, modulus: tl.uint64,
     in_size: tl.uint64, in_key: tl.uint64, in_low_bits: tl.uint64, in_rows: tl.uint64, in_pairs: tl.uint64,
@@ -121,7 +121,7 @@ def _strided_kernel(
     BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     first, mine = share(count, BLOCK)
-    epochs, position = locate((epoch, start, step, length), first, mine, BLOCK)
+    epochs, position = locate((epoch, start, step, length), positions_ptr, first, mine, BLOCK)
     pass_, x = divide(position, u64(size))
     pass_ += epochs * u64(passes)
     if in_size != 0:
@@ -135,9 +135,11 @@ def _strided_kernel(
     store(out_ptr, first, mine, x, BLOCK)
 
 
-def strided(out: torch.Tensor, span: Span, cut: Slice, inner: Network, outer: Network) -> None:
+def strided(
+    out: torch.Tensor, span: Span, cut: Slice, inner: Network, outer: Network, positions: torch.Tensor | None = None
+) -> None:
     """The strided-slice shuffle that `Slice` describes, at each place of the span."""
-    launch(_strided_kernel, blocks(len(out), BLOCK), out, len(out), *span, *cut, *inner, *outer, BLOCK)
+    launch(_strided_kernel, blocks(len(out), BLOCK), out, positions, len(out), *span, *cut, *inner, *outer, BLOCK)
 
 
 @kernel

@@ -12,11 +12,12 @@ BLOCK = 512
 
 @kernel
 def _range_kernel(
-    out_ptr: tl.tensor, table_ptr: tl.tensor, count: tl.uint64, ranges: tl.uint64, key: tl.uint64,
+    out_ptr: tl.tensor, positions_ptr: tl.tensor, table_ptr: tl.tensor,
+    count: tl.uint64, ranges: tl.uint64, key: tl.uint64,
     epoch: tl.uint64, start: tl.uint64, step: tl.uint64, length: tl.uint64, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     first, mine = share(count, BLOCK)
-    epochs, position = locate((epoch, start, step, length), first, mine, BLOCK)
+    epochs, position = locate((epoch, start, step, length), positions_ptr, first, mine, BLOCK)
     a, b = philox(u64(key), position, epochs)
     row, candidates = tl.zeros_like(a), u64(ranges)
     while candidates > 1:
@@ -28,6 +29,8 @@ def _range_kernel(
     store(out_ptr, first, mine, field(table_ptr, row, 3, 1) + tl.umulhi(b, size) + carry, BLOCK)
 
 
-def range_draws(out: torch.Tensor, table: torch.Tensor, key: int, span: Span) -> None:
+def range_draws(
+    out: torch.Tensor, table: torch.Tensor, key: int, span: Span, positions: torch.Tensor | None = None
+) -> None:
     """One draw for each place. A row of `table` is (2^63 * the share of earlier ranges, first index, size)."""
-    launch(_range_kernel, blocks(len(out), BLOCK), out, table, len(out), len(table), key, *span, BLOCK)
+    launch(_range_kernel, blocks(len(out), BLOCK), out, positions, table, len(out), len(table), key, *span, BLOCK)
