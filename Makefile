@@ -3,13 +3,16 @@ OUT ?= results
 DEVICE ?= cuda
 BIN := .venv/bin
 
-.PHONY: demo test lint bench gpu-check
+.PHONY: demo test test-slow lint bench gpu-check
 
 demo: .venv/.base
 	$(BIN)/python examples/demo.py
 
 test: .venv/.test
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m "not slow"
+
+test-slow: .venv/.test
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m slow
 
 lint: .venv/.lint .venv/.test .venv/.bench
 	$(BIN)/ruff check .

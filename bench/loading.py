@@ -39,7 +39,7 @@ def _loaders(run: Run, device: torch.device, n: int) -> None:
         return lambda: sum(len(batch) if isinstance(batch, torch.Tensor) else len(batch[0]) for batch in loader)
 
     items: Any = range(n)
-    ours = gs.DataLoader(items, 256, sampler=gs.RandomSampler(n, seed=1, device=device))
+    ours = gs.DataLoader[int](items, 256, sampler=gs.RandomSampler(n, seed=1, device=device))
     peers = {"torch DataLoader": epoch(data.DataLoader(items, 256, shuffle=True))}
     if run.has("torchdata"):
         from torchdata.stateful_dataloader import StatefulDataLoader

@@ -23,17 +23,22 @@ SIGMAS = 5
 
 WEIGHTS = [0.5, 0, 3, 1, 1, 7, 0.25, 2, 2, 1, 4] * 3 + [1, 1, 1, 1]
 
-# Every kind of sampler, with 37 items and 30 samples an epoch, for the suite that they all pass.
+
+def _weights(n):
+    return WEIGHTS * (n // 30 + (n > 30))
+
+
+# Every kind of sampler, with `n` samples an epoch, for the suite that they all pass. At 30, no index is above 36.
 SAMPLERS = {
-    "shuffle": lambda **common: gs.RandomSampler(37, num_samples=30, **common),
-    "passes": lambda **common: gs.RandomSampler(7, num_samples=30, **common),
-    "sequence": lambda **common: gs.RandomSampler(30, shuffle=False, **common),
-    "replacement": lambda **common: gs.RandomSampler(37, True, 30, **common),
-    "distributed": lambda **common: gs.DistributedSampler(30, **common),
-    "alias": lambda **common: gs.WeightedRandomSampler(WEIGHTS, 30, **common),
-    "race": lambda **common: gs.WeightedRandomSampler(WEIGHTS, 30, False, **common),
-    "ranges": lambda **common: gs.WeightedRandomSampler.from_ranges([30, 7], [1, 3], 30, **common),
-    "mixture": lambda **common: gs.MixtureSampler([16, 16, 5], [3, 2, 1], num_samples=30, **common),
+    "shuffle": lambda n=30, **common: gs.RandomSampler(n + 7, num_samples=n, **common),
+    "passes": lambda n=30, **common: gs.RandomSampler(7, num_samples=n, **common),
+    "sequence": lambda n=30, **common: gs.RandomSampler(n, shuffle=False, **common),
+    "replacement": lambda n=30, **common: gs.RandomSampler(n + 7, True, n, **common),
+    "distributed": lambda n=30, **common: gs.DistributedSampler(n, **common),
+    "alias": lambda n=30, **common: gs.WeightedRandomSampler(_weights(n), n, **common),
+    "race": lambda n=30, **common: gs.WeightedRandomSampler(_weights(n), n, False, **common),
+    "ranges": lambda n=30, **common: gs.WeightedRandomSampler.from_ranges([n, 7], [1, 3], n, **common),
+    "mixture": lambda n=30, **common: gs.MixtureSampler([n - 14, 16, 5], [3, 2, 1], num_samples=n, **common),
 }
 
 

@@ -146,6 +146,7 @@ def is_the_shuffle(path, n):
     return len(saved) == n and all(np.array_equal(saved[i : i + 2**24], p[i : i + 2**24]) for i in range(0, n, 2**24))
 
 
+@pytest.mark.slow
 def test_a_run_continues_after_a_kill_and_after_ctrl_c(folder):
     line, size = "generate 2e8 --dtype int32 -o a.npy", 0
     for stop, code in [(signal.SIGKILL, -9), (signal.SIGINT, 130)]:
@@ -225,6 +226,7 @@ def test_a_name_taken_during_the_run_is_not_overwritten(folder, monkeypatch):
     assert (folder / "a.npy").read_text() == "theirs"
 
 
+@pytest.mark.slow
 def test_torchrun_parts_interleave_to_the_single_file_and_finished_ranks_let_the_rest_continue():
     assert call("generate 1001 -o whole.npy") == call("generate 1001 --rank 0 --world-size 2 -o done-0.npy") == 0
     for name in ("part", "done"):

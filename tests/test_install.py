@@ -47,6 +47,7 @@ def test_it_runs_without_triton_and_with_nowhere_to_write_a_cache(site, tmp_path
     assert not list(tmp_path.rglob("*.nbi"))
 
 
+@pytest.mark.slow
 def test_eight_processes_start_at_once_on_an_empty_cache_and_a_damaged_one_does_no_harm(site, tmp_path):
     def start(_):
         return python("-c", SHUFFLE, cwd=tmp_path, PYTHONPATH=site).stdout.startswith(EXPECTED)

@@ -8,7 +8,9 @@ from support import SAMPLERS, take
 
 StatefulDataLoader = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(set_vital|pin_memory|worker processes)")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:.*(set_vital|pin_memory|worker processes|was built for|same shuffled epoch)"
+)
 
 DATA = range(37)
 WORKERS = {"none": {}, "forked": {"num_workers": 2}, "persistent": {"num_workers": 2, "persistent_workers": True}}
@@ -101,7 +103,7 @@ def test_torchdata_resumes_far_into_a_run_without_replaying():
 def test_a_peek_does_no_harm_even_if_workers_prefetch_the_whole_epoch(workers):
     loader = gs.DataLoader(range(6), 2, shuffle=True, seed=1, **WORKERS[workers])
     next(iter(loader))
-    assert loader.state_dict()["position"] == 2
+    assert loader.state_dict()["position"] == 0
     assert torch.cat(list(loader)).equal(gs.randperm(6, seed=1))
 
 
@@ -137,11 +139,31 @@ def test_the_loader_is_seeded_by_a_generator_and_unshuffled_by_default():
     assert gs.DataLoader(DATA, sampler=gs.RandomSampler(37, endless=True))
 
 
-def test_a_batch_that_fails_to_load_is_not_counted():
+def test_a_batch_that_the_loop_dies_of_is_not_counted():
     loader = gs.DataLoader([0, 1, None, 3], 2)
     with pytest.raises(TypeError):
         list(loader)
     assert loader.state_dict()["position"] == 2
+
+
+def test_a_seed_fixes_the_shuffle_and_a_generator_beside_it_seeds_the_workers():
+    generator = torch.Generator().manual_seed(3)
+    loader = gs.DataLoader(DATA, 37, True, generator=generator, seed=1)
+    assert next(iter(loader)).equal(gs.randperm(37, seed=1))
+    assert loader.generator is generator
+
+
+@pytest.mark.parametrize("drop_last", [False, True])
+def test_torchs_batch_sampler_keeps_its_drop_last(drop_last):
+    batches = torch.utils.data.BatchSampler(gs.RandomSampler(5, shuffle=False), 2, drop_last)
+    assert lists(gs.DataLoader(range(5), batch_sampler=batches)) == [[0, 1], [2, 3], [4]][: 3 - drop_last]
+
+
+def test_the_iterator_has_a_length_and_the_loader_takes_a_type():
+    class Loader(gs.DataLoader[int]):
+        pass
+
+    assert len(iter(Loader(DATA, 4))) == len(iter(gs.TensorLoader(torch.arange(37), batch_size=4))) == 10
 
 
 X, S = torch.ones(3), gs.RandomSampler(3)

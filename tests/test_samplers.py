@@ -14,6 +14,7 @@ import torch
 
 import gpusample as gs
 from bench.quality import chi_square
+from stacks import bound_of
 from support import SAMPLERS, SIGMAS, WEIGHTS, interleave, take
 
 
@@ -119,6 +120,31 @@ def test_batches_are_fresh_and_follow_the_sampler(make, output, drop_last):
     assert output != "tensor" or found[0].untyped_storage().nbytes() == 4 * 8
     take(batches, 2)
     assert (batches.state_dict()["epoch"], batches.state_dict()["position"]) == (1, 8)
+
+
+def test_5000_samples_cross_blocks_unchanged(make):
+    whole = make(n=5000).indices().tolist()
+    assert list(make(n=5000)) == list(make(n=5000, block_size=999)) == whole
+    assert interleave([list(make(n=5000, rank=rank, num_replicas=3, pad=False)) for rank in range(3)]) == whole
+    expected = [whole[first : first + 7] for first in range(0, 5000, 7)]
+    for output in ("list", "numpy", "tensor"):
+        batches = list(gs.BatchSampler(make(n=5000), 7, output=output))
+        assert [list(map(int, batch)) for batch in batches] == expected
+    loader = gs.TensorLoader(torch.arange(bound_of(make(n=5000))), batch_size=7, sampler=make(n=5000))
+    assert [batch.tolist() for (batch,) in loader] == expected
+    sampler = make(n=5000)
+    for stop in (1023, 1024, 1025, 4999):
+        sampler.seek(0)
+        take(sampler, stop)
+        sampler.load_state_dict(sampler.state_dict())
+        assert take(sampler, 1) == [whole[stop]]
+        sampler.set_epoch(0)
+
+
+def test_5000_samples_come_through_the_feed_unchanged(triton_device, monkeypatch):
+    batches = list(gs.BatchSampler(SAMPLERS["alias"](5000, seed=1, block_size=1400), 7, output="numpy"))
+    monkeypatch.setenv("GPUSAMPLE_BACKEND", "cpu")
+    assert np.concatenate(batches).tolist() == list(SAMPLERS["alias"](5000, seed=1))
 
 
 def test_an_abandoned_iterator_is_freed_without_the_collector(make):

@@ -1,4 +1,4 @@
-"""The table of epochs in docs/samplers.md, row by row, and the saved state."""
+"""The table of epochs in docs/loops.md, row by row, and the saved state."""
 
 import io
 import json
@@ -8,6 +8,8 @@ import pytest
 import torch
 
 import gpusample as gs
+from gpusample.samplers.ranks import Ranks
+from stacks import point
 from support import ROOT, SAMPLERS, WEIGHTS, take
 
 N = 20
@@ -25,15 +27,12 @@ def saved(number, position):
     return make().state_dict() | {"epoch": number, "position": position}
 
 
-def point(thing):
-    return thing.state_dict()["epoch"], thing.state_dict()["position"]
-
-
 def test_a_finished_iteration_leads_to_the_next_epoch():
     sampler = make()
     assert [list(sampler), take(sampler, N), list(sampler)] == [epoch(0), epoch(1), epoch(2)]
 
 
+@pytest.mark.filterwarnings("ignore:.*same shuffled epoch")
 def test_with_set_epoch_a_finished_iteration_leads_to_the_epoch_last_set():
     sampler = make()
     sampler.set_epoch(4)
@@ -53,6 +52,38 @@ def test_an_abandoned_iteration_repeats_and_the_second_repeat_warns(endless):
         assert take(sampler, 5) == take(sampler, 5) == epoch(0)[3:8]
     with pytest.warns(UserWarning, match="set_epoch.*epoch_size"):
         assert take(sampler, 5) == epoch(0)[3:8]
+
+
+def test_the_count_of_repeats_starts_again_after_a_new_epoch():
+    sampler = make()
+    with warnings.catch_warnings(action="error"):
+        for number in range(4):
+            assert take(sampler, 2) == epoch(number)[:2]
+            assert list(sampler) == epoch(number)
+
+
+def test_assigning_the_epoch_sets_it():
+    sampler = make()
+    sampler.epoch = 5
+    assert (sampler.epoch, list(sampler)) == (5, epoch(5))
+
+
+def test_a_load_gives_an_unseeded_sampler_the_seed_that_ranks_need(monkeypatch):
+    sampler = gs.RandomSampler(N)
+    monkeypatch.setattr(Ranks, "resolve", lambda self, iterating=False: (1, 2))
+    with pytest.raises(ValueError, match="no seed"):
+        list(sampler)
+    sampler.load_state_dict(saved(3, 4))
+    assert list(sampler) == epoch(3)[5::2]
+
+
+def test_padding_is_counted_from_where_a_run_resumes():
+    samplers = [make(rank=rank, num_replicas=4) for rank in range(4)]
+    assert [sampler.num_padded for sampler in samplers] == [0, 0, 0, 0]
+    for sampler in samplers:
+        sampler.load_state_dict(saved(0, 6))
+    assert [sampler.num_padded for sampler in samplers] == [0, 0, 1, 1]
+    assert [list(sampler)[-1] for sampler in samplers] == epoch(0)[-2:] + epoch(0)[:2]
 
 
 def test_breaking_out_of_every_epoch_is_quiet_with_set_epoch():
@@ -129,11 +160,14 @@ def test_iter_binds_nothing_until_the_first_next():
     assert list(iterator) == epoch(2)[4:]
 
 
-def test_the_state_follows_the_newest_iterator_and_each_has_its_own():
+@pytest.mark.filterwarnings("ignore:.*side by side")
+def test_the_state_follows_the_iterator_that_moved_last_and_each_has_its_own():
     sampler = make(rank=1, num_replicas=3)
     older, newer = iter(sampler), iter(sampler)
-    take(older, 4), take(newer, 1), take(older, 1)
-    assert (point(sampler), point(newer), point(older)) == ((0, 3), (0, 3), (0, 15))
+    take(older, 4), take(newer, 1)
+    assert point(sampler) == (0, 3)
+    take(older, 1)
+    assert (point(sampler), point(newer), point(older)) == ((0, 15), (0, 3), (0, 15))
     take(newer, 6)
     assert point(sampler) == (0, N)
 

@@ -10,6 +10,8 @@ import torch
 import gpusample as gs
 from support import ROOT, interleave, torchrun
 
+pytestmark = pytest.mark.slow
+
 JOBS = ROOT / "tests/jobs"
 
 

@@ -11,12 +11,11 @@ import torch
 from tqdm import tqdm
 
 from ..basics import checks
-from ..compute import dispatch
 from ..compute.engines import allow_fallback
 from ..devices import choice
-from ..samplers.base import OptionsAndRanks, Sampler
+from ..samplers.base import Sampler
 from ..samplers.placement import GPU_WORTH
-from ..samplers.progress import Point
+from ..samplers.reader import Reader
 from ..samplers.uniform import RandomSampler
 from ..samplers.weighted import WeightedRandomSampler
 from . import say
@@ -50,7 +49,7 @@ def _ranks(arguments: argparse.Namespace) -> tuple[int, int, bool]:
 def _sampler(arguments: argparse.Namespace, rank: int, world: int) -> Sampler:
     if (arguments.n is None) == (arguments.weights is None):
         raise ValueError("give either a number of items or --weights")
-    common = OptionsAndRanks(seed=arguments.seed, rank=rank, num_replicas=world, pad=False, device=arguments.device)
+    common = {"seed": arguments.seed, "rank": rank, "num_replicas": world, "pad": False, "device": arguments.device}
     layout = {"column": arguments.column, "decimal": arguments.decimal, "skip_lines": arguments.skip_lines}
     if arguments.weights is not None:
         weights = read_weights(arguments.weights, **layout)
@@ -91,14 +90,14 @@ def run(arguments: argparse.Namespace) -> int:
     if not printing:
         refuse_target(path, may_exist=arguments.force or launched)
     sampler = _sampler(arguments, rank, world)
-    checks.index_dtype(getattr(torch, arguments.dtype), None, sampler._order.bound)
+    reader, count = Reader(sampler), len(sampler)
+    checks.index_dtype(getattr(torch, arguments.dtype), None, reader.schedule.order.bound)
     sampler.set_epoch(arguments.epoch)
-    if arguments.device == "auto" and len(sampler) * world >= GPU_WORTH:
+    if arguments.device == "auto" and count * world >= GPU_WORTH:
         _start_gpu()
-    job, place, count = sampler._my_share(Point(sampler.epoch, 0)).job, sampler._place(), len(sampler)
 
     def fill(block: np.ndarray, first: int) -> None:
-        dispatch.fill(job, torch.from_numpy(block), place, first)
+        reader.read(torch.from_numpy(block), first)
 
     def progress(done: int) -> tqdm:
         others_draw = launched and _from_environment("LOCAL_RANK", 0) > 0

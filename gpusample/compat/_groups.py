@@ -6,7 +6,7 @@ import math
 import os
 import warnings
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,8 +16,13 @@ from ..basics import checks, seeds
 from ..devices import choice
 from ..devices.choice import CPU, Device
 from ..functions.permutation import Permutation
+from ..orders.base import NumberedOrder, Order
 from ..orders.weights import powers, whole_numbers
-from ..samplers import ranks, state
+from ..samplers.attributes import Setting
+from ..samplers.base import Resumable
+from ..samplers.collectives import shared_seed
+from ..samplers.ranks import Ranks
+from ..samplers.schedule import Schedule
 from ._files import Lines, read_json
 
 CACHE_BYTES = 2**28  # of list files; the least recently used go first
@@ -59,15 +64,120 @@ def _read_groups(path: str, alpha: float) -> _Groups:
     return _Groups([files for _, files in live], list(itertools.accumulate(weights)))
 
 
-class GroupSampler(torch.utils.data.Sampler[list[list[str]]]):
+class _GroupOrder(NumberedOrder):
+    """Endless batches of records. A position is a batch."""
+
+    endless, length, decoded_at_once = True, 2**63, 1
+
+    def __init__(
+        self, group_file: str, batch_size: int, alpha: float, update_interval: int, splits: int, device: torch.device
+    ) -> None:
+        self.group_file, self.group_folder = group_file, os.path.join(os.path.dirname(group_file), "groups")
+        self.batch_size, self.alpha, self.update_interval = batch_size, alpha, update_interval
+        self._splits, self._device = splits, device
+        self._groups, self._since_update = _read_groups(group_file, alpha), 0
+        self._cache: OrderedDict[str, Lines] = OrderedDict()
+        self._cached_bytes = 0
+
+    @property
+    def description(self) -> str:  # type: ignore[override]
+        return f"groups batch_size={self.batch_size} alpha={self.alpha}"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_cache": OrderedDict(), "_cached_bytes": 0}
+
+    def _update(self) -> None:
+        try:
+            self._groups = _read_groups(self.group_file, self.alpha)
+        except (OSError, ValueError) as error:
+            warnings.warn(f"keeping the last good groups: {error}", stacklevel=2)
+        self._cache, self._cached_bytes, self._since_update = OrderedDict(), 0, 0
+
+    def _lines(self, name: str) -> Lines:
+        lines = self._cache.pop(name, None)
+        self._cached_bytes -= lines.size if lines else 0
+        if not (lines and lines.readable()):
+            lines = Lines(os.path.join(self.group_folder, name))
+        self._cache[name] = lines
+        self._cached_bytes += lines.size
+        while self._cached_bytes > CACHE_BYTES and len(self._cache) > 1:
+            self._cached_bytes -= self._cache.popitem(last=False)[1].size
+        return lines
+
+    def _batch(self, seed: int, number: int) -> list[list[str]]:
+        if self._since_update >= self.update_interval:
+            self._update()
+        self._since_update += 1
+        groups, picked, total = self._groups, list[Lines](), 0
+        while total < self.batch_size:
+            point = seeds.key(b"group", seed, number, len(picked)) * groups.ends[-1] >> 64
+            files = groups.files[bisect.bisect_right(groups.ends, point)]
+            picked.append(self._lines(files[seeds.key(b"file", seed, number, len(picked)) * len(files) >> 64]))
+            total += len(picked[-1])
+        order = Permutation(total, seed, epoch=number)
+        rows = order.block(0, self.batch_size, device=self._device).cpu().numpy()
+        if len(picked) == 1:
+            found = picked[0].pick(rows)
+        else:
+            pool = [line for lines in picked[:-1] for line in lines.pick(np.arange(len(lines)))]  # under a batch
+            later = iter(picked[-1].pick(rows[rows >= len(pool)] - len(pool)))
+            found = [pool[row] if row < len(pool) else next(later) for row in rows.tolist()]
+        return [line.split(",", self._splits) for line in found]
+
+    def snapshot(self, seed: int, epoch: int) -> Order:
+        self._update()
+        return self
+
+    def decode(self, numbers: np.ndarray, seed: int, epoch: int) -> list[Any]:
+        return [self._batch(seed, number) for number in numbers.tolist()]
+
+
+def _setting(name: str, check: Callable[[str, Any], Any], doc: str) -> Setting:
+    return Setting(
+        lambda self: getattr(self._order, name), lambda self, value: setattr(self._order, name, check(name, value)), doc
+    )
+
+
+def _path(name: str, path: str | os.PathLike[str]) -> str:
+    return os.fspath(path)
+
+
+def _positive(name: str, value: int) -> int:
+    return checks.integer(name, value, 1)
+
+
+class GroupSampler(Resumable, torch.utils.data.Sampler[list[list[str]]]):
     """Endless batches of records, each split at every comma.
 
     A batch picks a group by scale^alpha and one of its list files, again until it has lines enough, and draws from
-    those lines without replacement. The files are read again every `update_interval` batches. Batches form one
-    sequence, of which each rank takes its own, so the state holds on any number of ranks.
+    those lines without replacement. Batches form one sequence, of which each rank takes its own, so the state holds
+    on any number of ranks. A new iteration goes on where the last one stopped.
+
+    Args:
+        group_file: A JSON list such as [{"cats:120000": ["cats/000.txt"]}]. The list files are in groups/ beside it.
+        batch_size: The records in a batch.
+        alpha: A group's share follows its scale to this power.
+        update_interval: The files are read again after this many of this rank's batches.
+        seed: An integer from 0 to 2^64 - 1, or None for a random one, which rank 0 broadcasts.
+        rank: This process's rank. By default, its rank in the world.
+        num_replicas: The number of ranks. By default, the world size.
+        device: Where to compute. "auto" is the CPU, since a batch is small.
+
+    Example:
+        >>> Path("groups").mkdir()
+        >>> _ = Path("groups/cats.txt").write_text("a.mp4,a cat, asleep")
+        >>> _ = Path("all.json").write_text('[{"cats:1": ["cats.txt"]}]')
+        >>> next(iter(videocomposer.GroupSampler("all.json", 1)))
+        [['a.mp4', 'a cat', ' asleep']]
     """
 
     _splits = -1
+
+    group_file = _setting("group_file", _path, "The file of groups.")
+    group_folder = _setting("group_folder", _path, "The folder of the list files.")
+    batch_size = _setting("batch_size", _positive, "The records in a batch.")
+    alpha = _setting("alpha", checks.real, "The power of the scales. A new one counts from the next update.")
+    update_interval = _setting("update_interval", _positive, "The batches between two readings of the files.")
 
     def __init__(
         self,
@@ -81,78 +191,36 @@ class GroupSampler(torch.utils.data.Sampler[list[list[str]]]):
         num_replicas: int | None = None,
         device: Device | None = "auto",
     ) -> None:
-        self.group_file = os.fspath(group_file)
-        self.group_folder = os.path.join(os.path.dirname(self.group_file), "groups")
-        self.batch_size, self.alpha = checks.integer("batch_size", batch_size, 1), checks.real("alpha", alpha)
-        self.update_interval = checks.integer("update_interval", update_interval, 1)
-        self.seed = ranks.shared_seed(seeds.resolve(None, None)) if seed is None else seeds.resolve(seed, None)
-        self._ranks = ranks.Ranks(rank, num_replicas)
-        self._device = CPU if device is None or device == "auto" else choice.named(device)
-        self._groups = _read_groups(self.group_file, self.alpha)
-        self._position = 0  # batches of all ranks
-        self._cache: OrderedDict[str, Lines] = OrderedDict()
-        self._cached_bytes = 0
-
-    def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_cache": OrderedDict(), "_cached_bytes": 0}
-
-    def _update(self) -> None:
-        try:
-            self._groups = _read_groups(self.group_file, self.alpha)
-        except (OSError, ValueError) as error:
-            warnings.warn(f"keeping the last good groups: {error}", stacklevel=2)
-        self._cache, self._cached_bytes = OrderedDict(), 0
-
-    def _lines(self, name: str) -> Lines:
-        lines = self._cache.pop(name, None)
-        self._cached_bytes -= lines.size if lines else 0
-        if not (lines and lines.readable()):
-            lines = Lines(os.path.join(self.group_folder, name))
-        self._cache[name] = lines
-        self._cached_bytes += lines.size
-        while self._cached_bytes > CACHE_BYTES and len(self._cache) > 1:
-            self._cached_bytes -= self._cache.popitem(last=False)[1].size
-        return lines
-
-    def _batch(self, number: int) -> list[list[str]]:
-        groups, picked, total = self._groups, list[Lines](), 0
-        while total < self.batch_size:
-            point = seeds.key(b"group", self.seed, number, len(picked)) * groups.ends[-1] >> 64
-            files = groups.files[bisect.bisect_right(groups.ends, point)]
-            picked.append(self._lines(files[seeds.key(b"file", self.seed, number, len(picked)) * len(files) >> 64]))
-            total += len(picked[-1])
-        order = Permutation(total, self.seed, epoch=number)
-        rows = order.block(0, self.batch_size, device=self._device).cpu().numpy()
-        if len(picked) == 1:
-            found = picked[0].pick(rows)
-        else:
-            pool = [line for lines in picked[:-1] for line in lines.pick(np.arange(len(lines)))]  # under a batch
-            later = iter(picked[-1].pick(rows[rows >= len(pool)] - len(pool)))
-            found = [pool[row] if row < len(pool) else next(later) for row in rows.tolist()]
-        return [line.split(",", self._splits) for line in found]
-
-    def __iter__(self) -> Iterator[list[list[str]]]:
-        rank, world = self._ranks.resolve(iterating=True)
-        if world > 1:
-            ranks.refuse_second_sharding()
-        for step in itertools.count():
-            if step == 0 or self._position // world % self.update_interval == 0:
-                self._update()
-            batch = self._batch(self._position + rank)
-            self._position += world
-            yield batch
-
-    def _describe(self) -> str:
-        return f"groups batch_size={self.batch_size} alpha={self.alpha}"
-
-    def state_dict(self) -> state.State:
-        return state.write(self._describe(), self.seed, 0, self._position)
-
-    def load_state_dict(self, state_dict: state.State) -> None:
-        self.seed, _, self._position = state.read(state_dict, self._describe(), None)
+        self._order = _GroupOrder(
+            os.fspath(group_file),
+            _positive("batch_size", batch_size),
+            checks.real("alpha", alpha),
+            _positive("update_interval", update_interval),
+            self._splits,
+            CPU if device is None or device == "auto" else choice.named(device),
+        )
+        self._schedule = Schedule(self._order, Ranks(rank, num_replicas), seed=shared_seed(seed), sequel="onward")
 
 
 class ImgGroupSampler(GroupSampler):
-    """`GroupSampler`, with each record split at its first comma only."""
+    """`GroupSampler`, with each record split at its first comma only.
+
+    Args:
+        group_file: A JSON list such as [{"cats:120000": ["cats/000.txt"]}]. The list files are in groups/ beside it.
+        batch_size: The records in a batch.
+        alpha: A group's share follows its scale to this power.
+        update_interval: The files are read again after this many of this rank's batches.
+        seed: An integer from 0 to 2^64 - 1, or None for a random one, which rank 0 broadcasts.
+        rank: This process's rank. By default, its rank in the world.
+        num_replicas: The number of ranks. By default, the world size.
+        device: Where to compute. "auto" is the CPU, since a batch is small.
+
+    Example:
+        >>> Path("groups").mkdir()
+        >>> _ = Path("groups/cats.txt").write_text("a.jpg,a cat, asleep")
+        >>> _ = Path("all.json").write_text('[{"cats:1": ["cats.txt"]}]')
+        >>> next(iter(videocomposer.ImgGroupSampler("all.json", 1)))
+        [['a.jpg', 'a cat, asleep']]
+    """
 
     _splits = 1

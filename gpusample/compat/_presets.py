@@ -46,7 +46,19 @@ def create_merged_train_dataset_info(
 ) -> dict[str, Any]:
     """The training file lists of several presets laid end to end, with each one's range and weight.
 
-    `presets` and `data_home` default to those in the calling project's `config` package.
+    Args:
+        data_preset_multi: A dict with the names of the "presets", and perhaps their "weights".
+        data_home: The folder that holds yourmt3_indexes. By default, the one in the calling project's `config` package.
+        presets: Each preset's "dataset_name" and "train_split". By default, those in that package.
+
+    Returns:
+        A dict with the original's keys, among them "merged_file_list", "index_ranges" and "dataset_weights".
+
+    Example:
+        >>> presets = {"own": {"dataset_name": "own", "train_split": {"0": {"id": "a"}, "1": {"id": "b"}}}}
+        >>> info = yourmt3.create_merged_train_dataset_info({"presets": ["own", "own"]}, ".", presets=presets)
+        >>> info["index_ranges"]
+        [(0, 2), (2, 4)]
     """
     if data_home is None:
         data_home = _callers("config.config", "shared_cfg", "data_home")["PATH"]["data_home"]
@@ -84,6 +96,17 @@ def discount_to_target(samples: np.ndarray, target_sum: int) -> np.ndarray:
     """Whole counts that add up to `target_sum`.
 
     An excess is taken evenly from the counts above 1, the earlier ones first. A shortfall goes to the first count.
+
+    Args:
+        samples: The counts.
+        target_sum: What they must add up to.
+
+    Returns:
+        The new counts.
+
+    Example:
+        >>> yourmt3.discount_to_target([5, 1, 4], 7).tolist()
+        [3, 1, 3]
     """
     counts = np.array(samples).astype(int)
     if counts.ndim != 1 or not len(counts):

@@ -1,22 +1,11 @@
 """Endless sequences that belong to one rank."""
 
-from typing import NamedTuple
-
 from ..basics import checks
 from ..devices.choice import Device
 from ..orders.permutation import SliceOrder
 from ..samplers.base import Sampler
-from ..samplers.ranks import Ranks
-
-
-class Stride(NamedTuple):
-    """The slice start::step. It serves as a sampler's ranks too, but allows a start past the step."""
-
-    start: int
-    step: int
-
-    def resolve(self, iterating: bool = False) -> tuple[int, int]:
-        return self
+from ..samplers.ranks import Ranks, Stride
+from ..samplers.schedule import Schedule
 
 
 def stride(start: int | None, step: int | None) -> Stride:
@@ -38,9 +27,12 @@ class SliceSampler(Sampler):
         if not count:
             raise ValueError(f"the slice {cut.start}::{cut.step} of {size} items is empty: there is nothing to yield")
         description = f"slice size={size} num_replicas={cut.step} outer={outer} inner={inner}"
-        order = SliceOrder(description, count, count, size if outer else 0, inner, *cut)
-        super().__init__(order, seed=seed, num_replicas=1, endless=True, device=device)
-        self._sliced = cut.step > 1
+        order = SliceOrder(description, count, count, size if outer else 0, inner, *cut, dataset_size=size)
+        super().__init__(Schedule(order, Ranks(0, 1), seed=seed, endless=True, device=device, presharded=cut.step > 1))
 
     def set_epoch(self, epoch: int) -> None:
-        """Does nothing: the originals have no epochs."""
+        """Does nothing: the originals have no epochs.
+
+        Args:
+            epoch: Ignored.
+        """

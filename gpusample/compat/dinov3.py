@@ -6,7 +6,7 @@ from ..basics import checks
 from ..devices.choice import Device
 from ..orders.permutation import SliceOrder
 from ..samplers.base import Sampler
-from ..samplers.progress import Progress
+from ..samplers.schedule import Schedule
 from ._slices import SliceSampler, stride
 
 __all__ = ["EpochSampler", "InfiniteSampler", "ShardedInfiniteSampler"]
@@ -16,6 +16,19 @@ class EpochSampler(Sampler):
     """The slice start::step of `size` draws, without replacement, from enough copies of `sample_count` items.
 
     Only `set_epoch` changes the order.
+
+    Args:
+        size: The draws in an epoch, counting all ranks.
+        sample_count: The size of the dataset.
+        shuffle: If False, the items come in order.
+        seed: An integer from 0 to 2^64 - 1.
+        start: The first of the slice. By default, this process's rank.
+        step: The slice's step. By default, the world size.
+        device: Where to compute.
+
+    Example:
+        >>> list(dinov3.EpochSampler(size=7, sample_count=4, start=0, step=2))
+        [0, 2, 0, 2]
     """
 
     def __init__(
@@ -33,13 +46,27 @@ class EpochSampler(Sampler):
         pool = checks.integer("size, rounded up to whole copies,", -(-size // items) * items)
         shuffle = checks.flag("shuffle", shuffle)
         description = f"copies size={items} num_samples={size} shuffle={shuffle}"
-        order = SliceOrder(description, size, size, pool if shuffle else 0, modulus=items if pool > items else 0)
-        super().__init__(order, seed=seed, pad=False, device=device)
-        self._ranks, self._progress = stride(start, step), Progress(advance=0)  # type: ignore[assignment]
+        outer, modulus = pool if shuffle else 0, items if pool > items else 0
+        order = SliceOrder(description, size, size, outer, modulus=modulus, dataset_size=items)
+        super().__init__(Schedule(order, stride(start, step), seed=seed, pad=False, device=device, sequel="same"))
 
 
 class InfiniteSampler(SliceSampler):
-    """The slice start::step of a new shuffle each pass, which all ranks share. `advance` skips this rank's samples."""
+    """The slice start::step of a new shuffle each pass, which all ranks share.
+
+    Args:
+        sample_count: The size of the dataset.
+        shuffle: If False, the items come in order.
+        seed: An integer from 0 to 2^64 - 1.
+        start: The first of the slice. By default, this process's rank.
+        step: The slice's step. By default, the world size.
+        advance: How many of this rank's samples to skip.
+        device: Where to compute.
+
+    Example:
+        >>> next(iter(dinov3.InfiniteSampler(sample_count=10, start=1, step=4, advance=5)))
+        9
+    """
 
     def __init__(
         self,
@@ -61,7 +88,22 @@ class InfiniteSampler(SliceSampler):
 class ShardedInfiniteSampler(SliceSampler):
     """Shuffled, a rank keeps the same sample_count // step items for ever, in a new order each pass.
 
-    Unshuffled, it is `InfiniteSampler`. `use_new_shuffle_tensor_slice` is accepted and makes no difference.
+    Unshuffled, it is `InfiniteSampler`.
+
+    Args:
+        sample_count: The size of the dataset.
+        shuffle: If False, the items come in order.
+        seed: An integer from 0 to 2^64 - 1.
+        start: The first of the slice. By default, this process's rank.
+        step: The slice's step. By default, the world size.
+        advance: How many of this rank's samples to skip.
+        use_new_shuffle_tensor_slice: Accepted, and makes no difference.
+        device: Where to compute.
+
+    Example:
+        >>> sampler = dinov3.ShardedInfiniteSampler(sample_count=100, shuffle=True, start=1, step=4)
+        >>> len({index for index, _ in zip(sampler, range(1000))})
+        25
     """
 
     def __init__(

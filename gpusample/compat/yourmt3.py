@@ -11,7 +11,8 @@ import numpy as np
 from ..basics import checks, seeds
 from ..devices.choice import Device
 from ..orders.weights import source_weights
-from ..samplers import ranks
+from ..samplers.collectives import shared_seed
+from ..samplers.ranks import has_process_group
 from ..samplers.uniform import RandomSampler
 from ..samplers.weighted import WeightedRandomSampler
 from ._presets import create_merged_train_dataset_info, discount_to_target
@@ -29,13 +30,27 @@ __all__ = [
 
 
 def _agreed(seed: int | None) -> int | None:
-    return ranks.shared_seed(seeds.resolve(None, None)) if seed is None and ranks.has_process_group() else seed
+    return shared_seed(seed) if has_process_group() else seed
 
 
 def get_random_sampler(
     dataset: Sized | int, num_samples: int | None, *, seed: int | None = None, device: Device | None = "auto"
 ) -> RandomSampler:
-    """Successive shuffles, cut at `num_samples` for all ranks together."""
+    """Successive shuffles of a dataset.
+
+    Args:
+        dataset: The dataset, or its size.
+        num_samples: The samples in an epoch, counting all ranks. None is the size.
+        seed: An integer from 0 to 2^64 - 1. By default a random one, which rank 0 broadcasts.
+        device: Where to compute.
+
+    Returns:
+        The sampler.
+
+    Example:
+        >>> sorted(yourmt3.get_random_sampler(range(3), 6))
+        [0, 0, 1, 1, 2, 2]
+    """
     return RandomSampler(dataset, num_samples=num_samples, seed=_agreed(seed), device=device)
 
 
@@ -61,6 +76,21 @@ def get_weighted_random_sampler(
     """An item of a dataset with weight w and n of the N items has weight w * (1 - n / N). One dataset is uniform.
 
     So the weights are not the datasets' shares: `gpusample.MixtureSampler` takes those.
+
+    Args:
+        dataset_weights: A weight for each dataset.
+        dataset_index_ranges: Each dataset's first index and end, end to end from 0.
+        num_samples_per_epoch: The samples in an epoch, counting all ranks. By default, the total size.
+        replacement: If False, no item repeats within an epoch.
+        seed: An integer from 0 to 2^64 - 1. By default a random one, which rank 0 broadcasts.
+        device: Where to compute.
+
+    Returns:
+        The sampler.
+
+    Example:
+        >>> set(yourmt3.get_weighted_random_sampler([0, 1], [(0, 99), (99, 100)]))
+        {99}
     """
     sizes = _sizes(dataset_index_ranges)
     total, weights = sum(sizes), [1.0]
@@ -84,7 +114,24 @@ def get_list_of_weighted_random_samplers(
     seed: int | None = None,
     device: Device | None = "auto",
 ) -> list[WeightedRandomSampler]:
-    """`num_samplers` independent results of `get_weighted_random_sampler`."""
+    """Independent results of `get_weighted_random_sampler`.
+
+    Args:
+        num_samplers: How many.
+        dataset_weights: A weight for each dataset.
+        dataset_index_ranges: Each dataset's first index and end, end to end from 0.
+        num_samples_per_epoch: The samples in an epoch, counting all ranks. By default, the total size.
+        replacement: If False, no item repeats within an epoch.
+        seed: An integer from 0 to 2^64 - 1. By default a random one, which rank 0 broadcasts.
+        device: Where to compute.
+
+    Returns:
+        The samplers.
+
+    Example:
+        >>> [len(one) for one in yourmt3.get_list_of_weighted_random_samplers(2, [1], [(0, 9)])]
+        [9, 9]
+    """
     arguments = dataset_weights, dataset_index_ranges, num_samples_per_epoch, replacement
     numbers = range(checks.integer("num_samplers", num_samplers, 1))
     each = [None if seed is None else seeds.key(b"sampler", seeds.resolve(seed, None), i) for i in numbers]

@@ -36,8 +36,20 @@ def randperm(
 ) -> torch.Tensor:
     """A random permutation of 0 to n - 1, the same on every device.
 
-    It is computed and lands on `device`, else that of `out` or `generator`, else torch's default. A CPU `out` with a
-    CUDA `device` is filled block by block, so it may be larger than the GPU's memory.
+    Args:
+        n: The number of items.
+        seed: An integer from 0 to 2^64 - 1. It gives the same result on every device and in every release.
+        generator: Gives the seed, and is advanced. With neither, torch's global generator does.
+        device: Where it is computed and lands. By default that of `out` or `generator`, else torch's default.
+        dtype: torch.int64 or torch.int32.
+        out: The tensor to fill. One on the CPU, with a CUDA `device`, may be larger than the GPU's memory.
+
+    Returns:
+        A vector of the n indices.
+
+    Example:
+        >>> gpusample.randperm(5, seed=7)
+        tensor([1, 0, 2, 4, 3])
     """
     n = checks.integer("n", n)
     out, target = destination(n, n, device, dtype, out, getattr(generator, "device", None))
@@ -56,9 +68,24 @@ def multinomial(
     dtype: torch.dtype | None = None,
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """Indices drawn in proportion to up to 2^31 `weights`, the same on every device.
+    """Indices drawn in proportion to weights, the same on every device.
 
-    Without replacement they come in the order drawn, and the first k do not depend on `num_samples`.
+    Args:
+        weights: Up to 2^31 finite numbers, none negative: a list, an array, a pandas column or a tensor.
+        num_samples: How many to draw. The first k do not depend on it.
+        replacement: Whether an index may be drawn again.
+        seed: An integer from 0 to 2^64 - 1. It gives the same result on every device and in every release.
+        generator: Gives the seed, and is advanced. With neither, torch's global generator does.
+        device: Where they are computed and land. By default that of `out`, `weights` or `generator`.
+        dtype: torch.int64 or torch.int32.
+        out: The tensor to fill.
+
+    Returns:
+        A vector of the indices, in the order drawn.
+
+    Example:
+        >>> sorted(gpusample.multinomial([0.1, 0.0, 0.9], 2, seed=7).tolist())
+        [0, 2]
     """
     count, replacement = checks.integer("num_samples", num_samples), checks.flag("replacement", replacement)
     hint = weights.device if isinstance(weights, torch.Tensor) else getattr(generator, "device", None)
@@ -90,7 +117,22 @@ def shuffle_slice(
     seed: int | None = None,
     generator: torch.Generator | None = None,
 ) -> torch.Tensor:
-    """The rows of `tensor[start::step]` in the order of `randperm`, gathered in one pass with no index tensor."""
+    """The rows of `tensor[start::step]` in the order of `randperm`, gathered in one pass with no index tensor.
+
+    Args:
+        tensor: A dense tensor with at least one dimension.
+        start: The first row of the slice.
+        step: The slice's step.
+        seed: An integer from 0 to 2^64 - 1. It gives the same result on every device and in every release.
+        generator: Gives the seed, and is advanced. With neither, torch's global generator does.
+
+    Returns:
+        A new tensor on the same device.
+
+    Example:
+        >>> gpusample.shuffle_slice(torch.arange(10), start=1, step=2, seed=7)
+        tensor([3, 1, 5, 9, 7])
+    """
     if not isinstance(tensor, torch.Tensor) or tensor.ndim == 0 or tensor.layout != torch.strided:
         raise TypeError(f"tensor must be a dense tensor with at least one dimension, got {tensor!r:.80}")
     rows = tensor[checks.integer("start", start, -checks.MAX_ITEMS) :: checks.integer("step", step, 1)]

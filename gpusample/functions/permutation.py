@@ -20,6 +20,16 @@ class Permutation:
     """A shuffle of 0 to n - 1 that stores nothing: any part of it is computed on demand.
 
     `p[i]` is an int and `p[a:b:c]` a tensor. `p[:]` equals `randperm(n, seed=seed)` in epoch 0.
+
+    Args:
+        n: The number of items, up to 2^62.
+        seed: An integer from 0 to 2^64 - 1.
+        epoch: Each epoch is another shuffle.
+
+    Example:
+        >>> p = gpusample.Permutation(10**12, seed=7)
+        >>> p.inverse(p[5:8])
+        tensor([5, 6, 7])
     """
 
     def __init__(self, n: int, seed: int = 0, *, epoch: int = 0) -> None:
@@ -60,7 +70,19 @@ class Permutation:
         dtype: torch.dtype | None = None,
         out: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """The indices at positions start, start + step, ..., `count` of them."""
+        """The indices at evenly spaced positions.
+
+        Args:
+            start: The first position.
+            count: How many.
+            step: The distance between two. It may be negative.
+            device: Where they are computed and land. By default that of `out`, else torch's default.
+            dtype: torch.int64 or torch.int32.
+            out: The tensor to fill.
+
+        Returns:
+            A vector of `count` indices.
+        """
         count, step = checks.integer("count", count), checks.integer("step", step, -checks.MAX_ITEMS)
         if step == 0:
             raise ValueError("step must not be 0")
@@ -71,11 +93,25 @@ class Permutation:
         return dispatch.fill(job, *destination(count, self.n, device, dtype, out))
 
     def take(self, positions: torch.Tensor) -> torch.Tensor:
-        """The index at each position, as int64 of the same shape and device."""
+        """The indices at any positions.
+
+        Args:
+            positions: Integers from 0 to n - 1, of any shape.
+
+        Returns:
+            An int64 tensor of the same shape and device.
+        """
         return self._lookup("positions", positions, inverse=False)
 
     def inverse(self, indices: torch.Tensor) -> torch.Tensor:
-        """The position of each index, as int64 of the same shape and device."""
+        """The positions of any indices.
+
+        Args:
+            indices: Integers from 0 to n - 1, of any shape.
+
+        Returns:
+            An int64 tensor of the same shape and device.
+        """
         return self._lookup("indices", indices, inverse=True)
 
     def _lookup(self, name: str, values: torch.Tensor, inverse: bool) -> torch.Tensor:

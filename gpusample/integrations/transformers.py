@@ -25,7 +25,7 @@ _LOADER_SETTINGS = (
 class GpusampleState(transformers.TrainerCallback, ExportableState):
     """Keeps the loader's state in a checkpoint's trainer_state.json, under this class's name."""
 
-    loader: DataLoader | None = None
+    loader: DataLoader[Any] | None = None
     global_batch = 0
 
     def state(self) -> dict[str, Any]:
@@ -52,9 +52,19 @@ class GpusampleState(transformers.TrainerCallback, ExportableState):
 
 
 class Trainer(transformers.Trainer):
-    """The Trainer, resuming exactly and at once. `train_sampler` is any gpusample sampler.
+    """The Hugging Face `Trainer`, resuming exactly and at once.
 
-    The default is a shuffle seeded by `data_seed`, or else by `seed`.
+    Args:
+        args: Those of `transformers.Trainer`.
+        train_sampler: Any gpusample sampler. By default, a shuffle seeded by `data_seed`, or else by `seed`.
+        kwargs: Those of `transformers.Trainer`.
+
+    Example:
+        >>> import transformers
+        >>> arguments = transformers.TrainingArguments("run", data_seed=7, use_cpu=True, report_to="none")
+        >>> trainer = Trainer(torch.nn.Linear(1, 1), arguments, train_dataset=[{"input": [0.0]}] * 20)
+        >>> trainer.get_train_dataloader().sampler
+        <RandomSampler shuffle size=20 num_samples=20 seed=7 epoch=0>
     """
 
     def __init__(self, *args: Any, train_sampler: Sampler | None = None, **kwargs: Any) -> None:
@@ -62,7 +72,12 @@ class Trainer(transformers.Trainer):
         self.train_sampler = train_sampler
         self.add_callback(GpusampleState())
 
-    def get_train_dataloader(self) -> DataLoader:
+    def get_train_dataloader(self) -> DataLoader[Any]:
+        """Build the loader to train on.
+
+        Returns:
+            A gpusample loader with the settings of the one that the stock Trainer would use.
+        """
         stock, args, sampler = super().get_train_dataloader(), self.args, self.train_sampler
         if sampler is None:
             strategy = getattr(args, "train_sampling_strategy", "random")
@@ -82,5 +97,14 @@ class Trainer(transformers.Trainer):
             stock.dataset, self._train_batch_size, sampler=sampler, drop_last=args.dataloader_drop_last, **settings
         )
 
-    def get_resumed_dataloader(self, dataloader: DataLoader, num_batches: int) -> DataLoader:
-        return dataloader  # its state is already loaded
+    def get_resumed_dataloader(self, dataloader: DataLoader[Any], num_batches: int) -> DataLoader[Any]:
+        """Skip nothing on a resume, since the loader's state is already loaded.
+
+        Args:
+            dataloader: The loader to train on.
+            num_batches: The batches that the stock Trainer would skip.
+
+        Returns:
+            The same loader.
+        """
+        return dataloader

@@ -1,50 +1,56 @@
 """torch's DataLoader, with an exact state."""
 
-import itertools
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import torch
 
-from ..samplers import ranks
-from ..samplers.base import OnSampler, Sampler
-from ..samplers.batch import BatchSampler
-from ..samplers.share import Share
-from .choice import choose_sampler
+from ..basics import callers
+from ..samplers.attributes import Fixed
+from ..samplers.base import SharesState
+from ..samplers.reader import Reader
+from .arguments import SizeCheck, checked_batches, checked_sampler, choose_sampler, refuse_conflicts
+from .delivery import Delivery
+from .workers import Plan, TorchSupply
+
+Item = TypeVar("Item", covariant=True)
+
+_ANY_ORDER = "in_order=False delivers batches in any order, so no position describes what was seen"
 
 
-class _Plan:
-    """What torch's iterator reads: the current iteration's indices. Reading ahead here moves no state."""
-
-    share: Share
-
-    def __init__(self, source: Sampler | BatchSampler) -> None:
-        self.source = source
-
-    def __iter__(self) -> Iterator[Any]:
-        return itertools.chain.from_iterable(self.source._pieces(self.share))
-
-    def __len__(self) -> int:
-        return len(self.source)
-
-
-def _own(batches: Any) -> BatchSampler:
-    if type(batches) is torch.utils.data.BatchSampler:
-        return BatchSampler(choose_sampler(0, batches.sampler, None, None), batches.batch_size, batches.drop_last)
-    if not isinstance(batches, BatchSampler):
-        raise TypeError(
-            f"batch_sampler must be a gpusample.BatchSampler, got {type(batches).__module__}.{type(batches).__name__}: "
-            "no other can be resumed exactly"
-        )
-    return batches
-
-
-class DataLoader(OnSampler, torch.utils.data.DataLoader[Any]):
+class DataLoader(SharesState, torch.utils.data.DataLoader[Item]):
     """torch's `DataLoader`, whose state counts delivered batches, whatever its workers have prefetched.
 
-    It shards itself, shuffled or not. `seed` seeds the sampler that `shuffle=True` makes. Workers start at the first
-    `next`, so `set_epoch` and `load_state_dict` may come after `iter`. The other arguments are torch's.
+    It shards itself, shuffled or not. Workers start at the first `next`, so `set_epoch` and `load_state_dict` may
+    come after `iter`.
+
+    Args:
+        dataset: Anything that can be indexed. An `IterableDataset` is refused.
+        batch_size: The samples in each of this rank's batches, or None to leave them single.
+        shuffle: Shuffle anew each epoch. It cannot go with a sampler.
+        sampler: A gpusample sampler.
+        batch_sampler: A batch sampler of one, in place of `batch_size`, `shuffle`, `sampler` and `drop_last`.
+        num_workers: The processes that load batches. With 0, this one does.
+        collate_fn: Makes a batch from a list of samples.
+        pin_memory: Put batches in pinned memory.
+        drop_last: Leave out a short last batch.
+        timeout: The seconds to wait for a worker's batch; 0 is for ever.
+        worker_init_fn: Called in each worker, with its number.
+        multiprocessing_context: How workers start: "fork", "forkserver" or "spawn".
+        generator: Seeds the workers, and the shuffle if there is no `seed`.
+        prefetch_factor: The batches that each worker loads ahead. By default, 2.
+        persistent_workers: Keep the workers from one epoch to the next.
+        pin_memory_device: As in torch, where it is deprecated.
+        in_order: Must be True.
+        seed: Seeds the shuffle. On several ranks it, or `generator`, is needed.
+
+    Example:
+        >>> loader = gpusample.DataLoader(range(6), batch_size=2, shuffle=True, seed=7)
+        >>> [loader.state_dict()["position"] for batch in loader]
+        [2, 4, 6]
     """
+
+    shuffle = Fixed("Make a new one with shuffle=")
 
     def __init__(
         self,
@@ -53,48 +59,71 @@ class DataLoader(OnSampler, torch.utils.data.DataLoader[Any]):
         shuffle: bool | None = None,
         sampler: Any = None,
         batch_sampler: Any = None,
-        *args: Any,
+        num_workers: int = 0,
+        collate_fn: Callable[[Any], Any] | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: Any = None,
+        generator: torch.Generator | None = None,
+        *,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        pin_memory_device: str = "",
+        in_order: bool = True,
         seed: int | None = None,
-        **kwargs: Any,
     ) -> None:
         if isinstance(dataset, torch.utils.data.IterableDataset):
             raise TypeError("dataset is an IterableDataset, which has no indices to resume: use torch's DataLoader")
-        if kwargs.get("in_order") is False:
-            raise ValueError("in_order=False delivers batches in any order, so no position describes what was seen")
+        if not in_order:
+            raise ValueError(_ANY_ORDER)
         # To predict, Lightning rebuilds a loader around a recorder of batches, which it must be left to iterate.
         recorded = getattr(batch_sampler, "_batch_sampler", None)
-        source: Sampler | BatchSampler
-        if batch_sampler is not None:
-            source = _own(batch_sampler if recorded is None else recorded)
-            choose_sampler(dataset, source.sampler, shuffle, seed if recorded is None else None)
-        elif batch_size is None and isinstance(sampler, torch.utils.data.BatchSampler):
-            source = _own(sampler)  # the dataset takes a whole batch of indices
-            choose_sampler(dataset, source.sampler, shuffle, seed)
+        if recorded is not None:
+            source = checked_batches(recorded)
+        elif batch_sampler is not None or (batch_size is None and isinstance(sampler, torch.utils.data.BatchSampler)):
+            source = checked_batches(sampler if batch_sampler is None else batch_sampler)
+            refuse_conflicts(shuffle, seed)
         else:
-            source = sampler = choose_sampler(dataset, sampler, shuffle, seed, kwargs.get("generator"))
-        super().__init__(dataset, batch_size, False, sampler, batch_sampler, *args, **kwargs)
-        if isinstance(source, Sampler) and batch_size is not None:
-            source = BatchSampler(source, batch_size, self.drop_last)
-        self._source = source if isinstance(source, Sampler) else source.sampler
-        self._plan = _Plan(source) if recorded is None else None
+            source = sampler = choose_sampler(dataset, sampler, shuffle, seed, generator)
+        super().__init__(
+            dataset, batch_size, False, sampler, batch_sampler, num_workers, collate_fn, pin_memory, drop_last, timeout,
+            worker_init_fn, multiprocessing_context, generator, prefetch_factor=prefetch_factor,
+            persistent_workers=persistent_workers, pin_memory_device=pin_memory_device,
+        )  # fmt: skip
+        self._source = source if batch_size is None or batch_sampler is not None else self.batch_sampler
+        self._plan, self._check_size = Plan(self._source) if recorded is None else None, SizeCheck()
+        reader = Reader(self._source)
         if batch_sampler is not None:
-            vars(self)["sampler"] = self._source  # trainers look here to learn that the loader shards itself
+            vars(self)["sampler"] = reader.sampler  # trainers look here to learn that the loader shards itself
+        self._check_size(reader, dataset)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("batch_size", "drop_last") and "_source" in self.__dict__:
+            raise ValueError(f"{name} cannot be assigned, as in torch: assign loader.batch_sampler.{name}")
+        if name == "in_order" and not value:
+            raise ValueError(_ANY_ORDER)
+        super().__setattr__(name, value)
 
     @property
     def _index_sampler(self) -> Any:
         return self.batch_sampler if self._plan is None else self._plan
 
-    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        if self._plan is None:
-            yield from super().__iter__()
-            return
-        if self._source._endless and ranks.called_from("_PrefetchDataFetcher."):
+    def _supply(self, reader: Reader) -> TorchSupply:
+        if reader.schedule.endless and callers.called_from("_PrefetchDataFetcher."):
             raise RuntimeError(
                 "Lightning reads one batch ahead of a loader with no len(), and each resume would lose it: "
                 "give the sampler epoch_size= instead of endless=True"
             )
-        cursor = self._plan.source._begin()
-        self._plan.share = cursor.share
-        for batch in super().__iter__():
-            cursor.handed += 1
-            yield batch
+        assert self._plan is not None
+        return TorchSupply(self, self._plan, reader.items())
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        if self._plan is None:
+            return super().__iter__()
+        if isinstance(self._source, torch.utils.data.BatchSampler):
+            checked_sampler(self._source.sampler)  # which may have been assigned since
+        reader = Reader(self._source, self)
+        self._check_size(reader, self.dataset)
+        return Delivery(reader, self._supply, self)

@@ -1,272 +1,230 @@
-"""The base of every sampler: it gives an order epochs, ranks and state."""
+"""What every sampler offers its users."""
 
-import dataclasses
-from collections.abc import Iterable, Iterator
-from typing import Any, TypedDict
+import textwrap
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 
-from ..basics import checks, seeds
+from ..basics import checks
 from ..compute import dispatch
 from ..devices import choice
-from ..devices.choice import CPU, Device, Target
-from ..orders.base import Order
-from . import ranks, state
-from .iteration import CHUNK, Iteration, ints, pieces
-from .placement import Placement
-from .progress import FINISHED, Cursor, Point, Progress
-from .share import Share
+from ..devices.choice import Device
+from . import collectives, state
+from .attributes import Fixed, Setting, argument
+from .cursor import Point
+from .iteration import Iterated
+from .reader import Reader
+from .schedule import Schedule, Scheduled, schedule_of
 from .state import State
 
+Documented = TypeVar("Documented", bound=Callable[..., Any])
 
-class Options(TypedDict, total=False):
-    group: Any
-    pad: bool
-    endless: bool
-    epoch_size: int | None
-    device: Device | None
-    block_size: int | None
-
-
-class OptionsAndGenerator(Options, total=False):
-    generator: torch.Generator | None
-
-
-class OptionsAndRanks(Options, total=False):
-    seed: int | None
-    rank: int | None
-    num_replicas: int | None
-    drop_last: bool
+_COMMON = """\
+seed: An integer from 0 to 2^64 - 1. On several ranks a random sampler needs this or `generator`.
+generator: Gives the seed, once. With neither, torch's global generator does.
+rank: This process's rank. By default, its rank in `group`.
+num_replicas: The number of ranks that share an epoch. By default, the size of `group`; 1 reads everything.
+group: The process group that shares an epoch. By default the whole world, or one process if there is none.
+drop_last: If the ranks do not divide an epoch, cut its end.
+pad: If they do not and it is not cut, repeat its start, so that all ranks get as many samples.
+endless: Yield the epochs end to end for ever, with no `len`.
+epoch_size: Cut that endless sequence into epochs of this many samples, counting all ranks.
+device: Where to compute. "auto" uses the GPU that the process already uses, and never starts CUDA. Tensors land
+    on a device that is named, and otherwise on the CPU.
+block_size: The most indices to compute at once."""
 
 
-class AllOptions(OptionsAndRanks, OptionsAndGenerator, total=False):
-    pass
+def with_common_arguments(documented: Documented) -> Documented:
+    """Replaces the line "(common)" of a docstring, so that `help` describes every argument in one place."""
+    before, found, after = (documented.__doc__ or "").partition("(common)")
+    if found:
+        documented.__doc__ = before + textwrap.indent(_COMMON, before.rpartition("\n")[2]).lstrip() + after
+    return documented
 
 
-class Sampler(torch.utils.data.DistributedSampler[int]):
-    """An epoch is one sequence for all ranks, and rank r of W reads every W-th position of it from r on.
+def _flag(name: str, doc: str) -> Setting:
+    return Setting(
+        lambda self: getattr(self._schedule, name),
+        lambda self, value: setattr(self._schedule, name, checks.flag(name, value)),
+        doc,
+    )
 
-    This derives from torch's `DistributedSampler` so that trainers know not to shard it again.
 
-    Args:
-        seed, generator: at most one. With neither, torch's global generator gives the seed, on a single rank only.
-        rank, num_replicas, group: by default those of the default process group, looked up at each use.
-        drop_last, pad: if the ranks do not divide the epoch, cut its end, else pad it, else leave it uneven.
-        endless: yield the epochs end to end, for ever.
-        epoch_size: cut that endless sequence into epochs of this many samples, counting all ranks.
-        device: where to compute. Tensors land on a device that is named, and on the CPU for "auto".
-        block_size: the most indices to compute at once.
+class Resumable(Iterated):
+    """A sampler with a state."""
+
+    seed = Setting(lambda self: self._schedule.seed, lambda self, seed: self._schedule.set_seed(seed), "The seed.")
+
+    def state_dict(self) -> State:
+        """Save the place that has been reached.
+
+        Returns:
+            Five plain values, equal on all ranks, that resume on any device and any number of ranks.
+        """
+        return self._schedule.state_dict()
+
+    def load_state_dict(self, state_dict: State) -> None:
+        """Adopt a state's seed, epoch and position. A loop that is running goes on from there.
+
+        Args:
+            state_dict: What `state_dict` returned. One of another sequence is refused, and changes nothing.
+        """
+        self._schedule.load_state_dict(state_dict)
+
+
+class Sampler(Resumable, torch.utils.data.DistributedSampler[int]):
+    """The base of gpusample's samplers, which shard themselves and resume exactly.
+
+    An epoch is one sequence for all ranks, and rank r of W reads every W-th position of it from r on. This derives
+    from torch's `DistributedSampler` so that trainers know not to shard it again.
+
+    Example:
+        >>> sampler = gpusample.RandomSampler(10, seed=7)
+        >>> sampler.seek(6)
+        >>> len(list(sampler)), sampler.epoch
+        (4, 1)
     """
 
-    _sliced = False  # whether the order itself is one rank's part
+    epoch = Setting(
+        lambda self: self._schedule.current().epoch,
+        lambda self, epoch: self.set_epoch(epoch),
+        "The epoch being read, or else the one that the next iteration reads. Assigning it calls `set_epoch`.",
+    )
+    drop_last = _flag("drop_last", "Whether to cut the end of an epoch that the ranks do not divide.")
+    pad = _flag("pad", "Whether to pad an epoch that the ranks do not divide.")
+    rank = argument("rank", lambda self: self._schedule.ranks.resolve()[0])
+    num_replicas = argument("num_replicas", lambda self: self._schedule.ranks.resolve()[1])
+    num_samples = Fixed(
+        "It is this rank's samples in a whole epoch. Make a new one with num_samples= or epoch_size=",
+        lambda self: self._samples(),
+    )
+    total_size = Fixed(
+        "It is all ranks' samples in a whole epoch, padding included. Make a new one with epoch_size=",
+        lambda self: self._samples() * self.num_replicas if self.pad or self.drop_last else self._all_samples(),
+    )
+    shuffle, replacement = argument("shuffle"), argument("replacement")
+    generator = Fixed("A generator only gives the seed, at construction. Assign seed, or call set_epoch")
+    weights = Fixed("Make a new one with other weights")
 
-    def __init__(
-        self,
-        order: Order,
-        *,
-        seed: int | None = None,
-        generator: torch.Generator | None = None,
-        rank: int | None = None,
-        num_replicas: int | None = None,
-        group: Any = None,
-        drop_last: bool = False,
-        pad: bool = True,
-        endless: bool = False,
-        epoch_size: int | None = None,
-        device: Device | None = "auto",
-        block_size: int | None = None,
-    ) -> None:
-        self._order, self._progress = order, Progress()
-        self._ranks = ranks.Ranks(rank, num_replicas, group)
-        self.drop_last, self.pad = checks.flag("drop_last", drop_last), checks.flag("pad", pad)
-        self._endless = checks.flag("endless", endless)
-        self._epoch_size = None if epoch_size is None else checks.integer("epoch_size", epoch_size, 1)
-        if endless and epoch_size:
-            raise ValueError(f"got both endless=True and epoch_size={epoch_size}: epoch_size alone gives such epochs")
-        if (endless or epoch_size) and not order.length:
-            raise ValueError(f"{'endless' if endless else 'epoch_size'} needs at least one sample, and there are none")
-        self._placement = Placement(device)
-        self._block_size = None if block_size is None else checks.integer("block_size", block_size, 1, 2**31)
-        self._seeded = seed is not None or generator is not None or not order.random
-        self.seed = seeds.resolve(seed, generator) if order.random or seed is not None else 0
-        self.shuffle = order.random
-        if num_replicas is not None:
-            self._require_seed(num_replicas)
+    def __init__(self, schedule: Schedule) -> None:
+        self.__dict__["shuffle"] = schedule.order.random
+        self._schedule = schedule
 
-    # Sizes and ranks
+    def _all_samples(self) -> int:
+        if self._schedule.length is None:
+            raise AttributeError("an endless sampler has no num_samples or total_size")
+        return self._schedule.length
 
-    def _length_of(self, order: Order) -> int | None:
-        return None if self._endless else self._epoch_size or order.length
-
-    @property
-    def _length(self) -> int | None:
-        """The positions in an epoch, counting all ranks."""
-        return self._length_of(self._order)
-
-    @property
-    def rank(self) -> int:  # type: ignore[override]
-        return self._ranks.resolve()[0]
-
-    @property
-    def num_replicas(self) -> int:  # type: ignore[override]
-        return self._ranks.resolve()[1]
-
-    @property
-    def num_samples(self) -> int:  # type: ignore[override]
-        """This rank's samples in a whole epoch."""
-        if self._endless:
-            raise AttributeError("an endless sampler has no num_samples")
-        return len(self)
-
-    @property
-    def total_size(self) -> int:  # type: ignore[override]
-        """All ranks' samples in a whole epoch, padding included."""
-        mine = self.num_samples
-        return mine * self.num_replicas if self.pad or self.drop_last else self._length or 0
+    def _samples(self) -> int:
+        return self._all_samples() and len(self)
 
     @property
     def num_padded(self) -> int:
         """How many of this rank's samples, at the end of the current epoch, repeat earlier ones: 0 or 1."""
-        share = self._share(self._progress.start(), *self._ranks.resolve())
-        if not share.count or share.length is None:
-            return 0
-        return int(share.position + share.rank + (share.count - 1) * share.world >= share.length)
+        return self._schedule.outline(self._schedule.current()).padded
 
     def __len__(self) -> int:
-        count = self._share(Point(0, 0), *self._ranks.resolve()).count
+        count = self._schedule.outline(Point(0, 0)).count
         if count is None:
             raise TypeError("an endless sampler has no len(): pass epoch_size instead for epochs of a fixed length")
         return count
 
     def __bool__(self) -> bool:
-        return self._endless or len(self) > 0
+        return self._schedule.endless or len(self) > 0
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} {self._describe(self._order)} seed={self.seed} epoch={self.epoch}>"
-
-    def _share(self, point: Point, rank: int, world: int) -> Share:
-        length, position, count = self._length, point.position, None
-        if length is not None:
-            position = min(position, length)
-            left = length - position
-            count = left // world if self.drop_last else len(range(0 if self.pad else rank, left, world))
-        return Share(self._order, self.seed, length, point.epoch, position, rank, world, count)
-
-    def _require_seed(self, world: int) -> None:
-        if world > 1 and not self._seeded:
-            raise ValueError(f"this sampler has {world} ranks but no seed, so they could disagree: pass seed=")
-
-    def _my_share(self, point: Point) -> Share:
-        """This rank's share, for drawing from: by now the ranks must be known."""
-        rank, world = self._ranks.resolve(iterating=True)
-        self._require_seed(world)
-        return self._share(point, rank, world)
+        order = self._schedule.order.description + (" endless=True" if self._schedule.endless else "")
+        return f"<{type(self).__name__} {order} seed={self.seed} epoch={self.epoch}>"
 
     def check_ranks_agree(self, group: Any = None) -> None:
-        """Raise unless every rank of `group` (by default, all) has the same sequence and place. All must call it."""
+        """Raise, naming what differs, unless all ranks have the same sequence and place. Every rank must call it.
+
+        Args:
+            group: The process group to compare. By default, the whole world.
+        """
         mine = self.state_dict()
         rules = {"num_replicas": self.num_replicas, "drop_last": self.drop_last, "pad": self.pad}
-        ranks.check_agreement(state.fields(mine.pop("order")) | mine | rules, group)
-
-    # Epochs and state
-
-    @property
-    def epoch(self) -> int:
-        """The epoch being read, or else the one that the next iteration reads."""
-        return self._progress.start().epoch
-
-    @epoch.setter
-    def epoch(self, epoch: int) -> None:
-        self.set_epoch(epoch)
+        collectives.check_agreement(state.fields(mine.pop("order")) | mine | rules, group)
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the next iteration's epoch. A loaded state still holds, unless `epoch` is later than the state's."""
-        self._progress.set_epoch(checks.integer("epoch", epoch))
+        """Choose the next iteration's epoch.
 
-    def _go_to(self, epoch: int, position: int) -> None:
-        self._progress.load(Point(epoch, FINISHED if position and position == self._length else position))
+        Args:
+            epoch: Its number, from 0. A loaded state still holds, unless this is later than the state's epoch.
+        """
+        self._schedule.progress.set_epoch(checks.integer("epoch", epoch))
 
     def seek(self, position: int) -> None:
-        """Start the next iteration after `position` samples of this epoch, counting all ranks together."""
-        limit = checks.MAX_ITEMS if self._length is None else self._length
-        self._go_to(self.epoch, checks.integer("position", position, 0, limit))
+        """Skip or go back within the current epoch. A loop that is running goes on from there.
 
-    def _describe(self, order: Order) -> str:
-        cut = " endless=True" if self._endless else f" epoch_size={self._epoch_size}" if self._epoch_size else ""
-        return order.description + cut
-
-    def _state_of(self, cursor: Cursor | None) -> State:
-        epoch, position = cursor.point if cursor else self._progress.saved()
-        cursor = cursor or self._progress.following()
-        reading = cursor.share if cursor and not cursor.finished else None  # new weights wait for the next iteration
-        order, seed = (reading.order, reading.seed) if reading else (self._order, self.seed)
-        length = self._length_of(order)
-        return state.write(self._describe(order), seed, epoch, position if length is None else min(position, length))
-
-    def state_dict(self) -> State:
-        """Five plain values, equal on all ranks, that resume this sampler on any device and number of ranks."""
-        return self._state_of(None)
-
-    def load_state_dict(self, state_dict: State) -> None:
-        """Adopt a state's seed, epoch and position. A state that is refused changes nothing."""
-        self.seed, epoch, position = state.read(state_dict, self._describe(self._order), self._length)
-        self._seeded = True
-        self._go_to(epoch, position)
-
-    # Drawing
-
-    def _place(self, landing: torch.device = CPU) -> Target:
-        return self._placement.target(self._order, self._length, landing)
-
-    def _landing(self) -> torch.device:
-        return self._placement.landing()
+        Args:
+            position: The samples of this epoch to count as consumed, by all ranks together.
+        """
+        length = self._schedule.length
+        position = checks.integer("position", position, 0, checks.MAX_ITEMS if length is None else length)
+        self._schedule.go_to(self.epoch, position)
 
     def indices(self, start: int = 0, count: int | None = None, *, device: Device | None = None) -> torch.Tensor:
-        """This rank's samples of the whole current epoch, or `count` of them from `start`. It moves nothing."""
-        share = self._my_share(Point(self.epoch, 0))
-        limit = checks.MAX_ITEMS // share.world if share.count is None else share.count
+        """This rank's samples of the whole current epoch. It moves nothing.
+
+        Args:
+            start: How many of them to skip.
+            count: How many to give. By default, all the rest.
+            device: Where they are computed and land. By default, as the sampler's `device` says.
+
+        Returns:
+            An int64 tensor.
+        """
+        schedule = self._schedule
+        shard = schedule.shard(Point(self.epoch, 0), schedule.order)
+        limit = checks.MAX_ITEMS // shard.world if shard.count is None else shard.count
         start = checks.integer("start", start, 0, limit, IndexError)
-        if count is None and share.count is None:
+        if count is None and shard.count is None:
             raise ValueError("count is needed, because this sampler is endless")
         count = limit - start if count is None else checks.integer("count", count, 0, limit - start, IndexError)
-        place = self._place() if device is None else choice.target_for(device)
-        out = dispatch.empty(count, torch.int64, self._landing() if device is None else place.device)
-        return dispatch.fill(share.job, out, place, start)
-
-    def _begin(self, unit: int = 1, whole_units: bool = False) -> Cursor:
-        """Start an iteration that hands out `unit` samples at a time."""
-        share = self._my_share(self._progress.start())
-        if share.world > 1 or self._sliced:
-            ranks.refuse_second_sharding()
-        if whole_units and share.count is not None:
-            share = dataclasses.replace(share, count=share.count - share.count % unit)
-        cursor = Cursor(share, unit)
-        self._progress.begin(cursor)
-        return cursor
-
-    def _blocks(self, share: Share, landing: torch.device, unit: int = 1) -> Iterator[torch.Tensor]:
-        return dispatch.blocks(share.job, share.count, self._place(landing), landing, self._block_size, unit)
-
-    def _pieces(self, share: Share) -> Iterator[Iterable[Any]]:
-        return pieces(self._blocks(share, CPU), 4 * CHUNK, ints)
-
-    def __iter__(self) -> Iteration:
-        return Iteration.over(self)
+        target = None if device is None else choice.target_for(device)
+        out = dispatch.empty(count, torch.int64, target.device if target else schedule.placement.landing())
+        return Reader(self).read(out, start, target)
 
 
-class OnSampler:
-    """Something that reads one sampler, and whose epoch and state are that sampler's."""
+class SharesState(Scheduled):
+    """A batch sampler or a loader. Its epoch and state are those of the sampler that it reads."""
 
-    _source: Sampler
+    _source: Any  # that sampler, or a batch sampler of it
+
+    def _holder(self) -> Any:
+        source = self._source
+        return source if isinstance(source, Scheduled) else source.sampler  # torch's BatchSampler has no state
+
+    @property
+    def _schedule(self) -> Schedule:  # type: ignore[override]
+        return schedule_of(self._holder())
 
     def set_epoch(self, epoch: int) -> None:
-        self._source.set_epoch(epoch)
+        """Choose the next iteration's epoch.
+
+        Args:
+            epoch: Its number, from 0. A loaded state still holds, unless this is later than the state's epoch.
+        """
+        if hasattr(holder := self._holder(), "set_epoch"):
+            holder.set_epoch(epoch)
 
     def state_dict(self) -> State:
-        return self._source.state_dict()
+        """Save the place after the last batch that was delivered, whatever has been prepared beyond it.
+
+        Returns:
+            Five plain values, equal on all ranks, that resume with any batch size and any number of ranks.
+        """
+        return self._holder().state_dict()
 
     def load_state_dict(self, state_dict: State) -> None:
-        self._source.load_state_dict(state_dict)
+        """Adopt a state's seed, epoch and position. A loop that is running goes on from there.
+
+        Args:
+            state_dict: What `state_dict` returned. One of another sequence is refused, and changes nothing.
+        """
+        self._holder().load_state_dict(state_dict)
 
     def __bool__(self) -> bool:
-        return self._source._endless or len(self) > 0  # type: ignore[arg-type]
+        return self._schedule.endless or len(self) > 0  # type: ignore[arg-type]

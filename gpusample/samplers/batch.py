@@ -1,70 +1,64 @@
 """Batches cut straight from a sampler's blocks."""
 
-from collections.abc import Iterable, Iterator
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
 from ..basics import checks
-from ..devices import streams
-from ..devices.choice import CPU
-from .base import OnSampler, Sampler
-from .iteration import CHUNK, Iteration, pieces
-from .progress import Cursor
-from .share import Share
-from .state import State
+from .attributes import Setting
+from .base import Sampler, SharesState
+from .iteration import Iterated, refuse_override
+from .pieces import Output
 
 
-class BatchSampler(OnSampler, torch.utils.data.BatchSampler):
-    """Batches of a gpusample sampler, with that sampler's state, as lists, NumPy arrays or tensors.
+def _checked_output(name: str, output: Any) -> Output:
+    if output not in ("list", "numpy", "tensor"):
+        raise ValueError(f"{name} must be 'list', 'numpy' or 'tensor', got {output!r}")
+    return output
 
-    Lists pass fastest through a `DataLoader`'s workers. Tensors land on the sampler's device if it names one.
+
+def _at_once(name: str, check: Any, doc: str) -> Setting:
+    def write(self: "BatchSampler", value: Any) -> None:
+        self.__dict__[name] = check(name, value)
+        self._schedule.progress.interrupt()
+
+    return Setting(None, write, f"{doc} Assigning it takes effect at the next batch.")
+
+
+class BatchSampler(SharesState, Iterated, torch.utils.data.BatchSampler):
+    """Batches of a gpusample sampler, with that sampler's epoch and state.
+
+    Args:
+        sampler: A gpusample sampler.
+        batch_size: The samples in each of this rank's batches.
+        drop_last: Leave out a short last batch.
+        output: "list", "numpy" or "tensor". Lists pass fastest through a `DataLoader`'s workers. Tensors land on the
+            sampler's device if it names one.
+
+    Example:
+        >>> list(gpusample.BatchSampler(gpusample.RandomSampler(5, seed=7), 2))
+        [[1, 0], [2, 4], [3]]
     """
 
-    sampler: Sampler
+    batch_size = _at_once("batch_size", lambda name, size: checks.integer(name, size, 1), "The samples in a batch.")
+    drop_last = _at_once("drop_last", checks.flag, "Whether to leave out a short last batch.")
+    output = _at_once("output", _checked_output, "The type of a batch.")
 
-    def __init__(
-        self,
-        sampler: Sampler,
-        batch_size: int,
-        drop_last: bool = False,
-        *,
-        output: Literal["list", "numpy", "tensor"] = "list",
-    ) -> None:
+    def __init__(self, sampler: Sampler, batch_size: int, drop_last: bool = False, *, output: Output = "list") -> None:
+        self.sampler = sampler
+        self.output, self.batch_size, self.drop_last = output, batch_size, drop_last
+
+    @property
+    def sampler(self) -> Sampler:
+        """The sampler. Assigning another takes effect at the next iteration."""
+        return self._source
+
+    @sampler.setter
+    def sampler(self, sampler: Sampler) -> None:
         if not isinstance(sampler, Sampler):
             raise TypeError(
                 f"sampler must be a gpusample sampler, got {type(sampler).__module__}.{type(sampler).__name__}. If "
                 "Lightning put that one in, use gpusample.DataLoader or Trainer(use_distributed_sampler=False)"
             )
-        if output not in ("list", "numpy", "tensor"):
-            raise ValueError(f"output must be 'list', 'numpy' or 'tensor', got {output!r}")
-        self.sampler = self._source = sampler
-        self.output = output
-        self.batch_size = checks.integer("batch_size", batch_size, 1)
-        self.drop_last = checks.flag("drop_last", drop_last)
-
-    def __iter__(self) -> Iteration:
-        return Iteration.over(self)
-
-    def _state_of(self, cursor: Cursor | None) -> State:
-        return self.sampler._state_of(cursor)
-
-    def _begin(self) -> Cursor:
-        return self.sampler._begin(self.batch_size, self.drop_last)
-
-    def _cut(self, values: Any) -> list[Any]:
-        """Host batches are copies: a block's memory is reused, and a view would carry all of it to a worker."""
-        size = self.batch_size
-        if self.output == "list" and len(values) % size == 0:
-            return values.reshape(-1, size).tolist()
-        parts = [values[first : first + size] for first in range(0, len(values), size)]
-        if self.output == "list":
-            return [part.tolist() for part in parts]
-        return [part.copy() if self.output == "numpy" else torch.from_numpy(part.copy()) for part in parts]
-
-    def _pieces(self, share: Share) -> Iterator[Iterable[Any]]:
-        size, landing = self.batch_size, self.sampler._landing() if self.output == "tensor" else CPU
-        blocks = self.sampler._blocks(share, landing, size)
-        if landing != CPU:
-            return ([batch] for block in blocks for batch in streams.cut_for_any_stream(block, size))
-        return pieces(blocks, max(1, CHUNK // size) * size, self._cut)
+        refuse_override(sampler)
+        self._source = sampler

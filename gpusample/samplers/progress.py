@@ -1,110 +1,141 @@
-"""Where a sampler is, and where its next iteration starts. docs/samplers.md gives the rules as a table."""
+"""Decides which of a sampler's iterations its state follows, and warns of loops that see the same samples again."""
 
-import operator
-import warnings
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from .share import Share
+from ..basics import callers
+from .bookmark import Bookmark, Sequel
+from .cursor import FINISHED, Cursor, Point
 
-FINISHED = 2**127  # the position at the end of an epoch of any length
+_ABANDONED = (
+    "this gpusample sampler starts from the same place for the third time, because no iteration ran to its end. "
+    "To see new samples call set_epoch before each iteration, or pass epoch_size and finish each epoch"
+)
+_SAME_EPOCH = (
+    "this gpusample sampler gives the same shuffled epoch for the third time. Call set_epoch with a new number before "
+    "each iteration. If you mean to repeat it, call the sampler's seek(0) before each"
+)
+_SIDE_BY_SIDE = (
+    "two iterations of one gpusample sampler or loader are running side by side. They yield the same samples, and the "
+    "state describes only the one that moved last. Give each a loader and a sampler of its own, with different seeds"
+)
+_RESTARTED = (
+    "this gpusample sampler was left in mid-epoch, and another loader or batch size is now starting that epoch again. "
+    "To continue where it stopped, call sampler.load_state_dict(sampler.state_dict()) first. To start again, seek(0)"
+)
 
 
-class Point(NamedTuple):
-    epoch: int
-    position: int
+class _Paused(NamedTuple):
+    """A running iteration that a newer one has displaced, and how much it had delivered then."""
 
-
-class Cursor:
-    """How far one iteration has got. It hands out items, each of `unit` samples, a piece at a time."""
-
-    def __init__(self, share: Share, unit: int) -> None:
-        self.share, self.unit = share, unit
-        self.handed = 0
-        self.rest: Iterator[Any] = iter(())  # of the newest piece
-
-    @property
-    def taken(self) -> int:
-        return (self.handed - operator.length_hint(self.rest)) * self.unit
-
-    @property
-    def finished(self) -> bool:
-        return self.share.count is not None and self.taken >= self.share.count
-
-    @property
-    def point(self) -> Point:
-        share = self.share
-        return Point(share.epoch, FINISHED if self.finished else share.position + self.taken * share.world)
+    bookmark: Bookmark
+    cursor: Cursor
+    items: int
 
 
 class Progress:
-    def __init__(self, advance: int = 1) -> None:
-        self._advance = advance  # epochs from one finished iteration to the next
-        self._start = Point(0, 0)
-        self._loaded: Point | None = None  # in force until an iteration finishes or moves past its epoch
-        self._asked: int | None = None  # the epoch last set
-        self._asked_at: int | None = None  # what the cursor had taken by then; None if a later one has drawn
-        self._cursor: Cursor | None = None
-        self._redirected = False  # whether set_epoch came after the cursor began
-        self._repeats = 0
+    """The state follows the iteration that moved last. One that was only a look leaves no trace."""
 
-    def _just_asked(self) -> int | None:
-        """The epoch last set, if no sample was drawn since."""
-        return self._asked if self._asked_at == (self._cursor.taken if self._cursor else 0) else None
+    def __init__(self, sequel: Sequel = "next") -> None:
+        self._now = Bookmark(sequel)
+        self._before: Bookmark | None = None  # what the followed iteration displaced
+        self._paused: list[_Paused] = []  # oldest first
+        self._peeked: tuple[Bookmark, Point] | None = None  # what the last peek left, and the state's point then
+        self._warned: set[str] = set()
 
-    def _replace_cursor(self, cursor: Cursor | None) -> None:
-        self._asked_at = None if self._just_asked() is None else 0
-        self._cursor, self._redirected = cursor, False
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_now": self.bookmark(), "_before": None, "_paused": [], "_peeked": None}
 
-    def _resume(self, loaded: Point, asked: int | None) -> Point:
-        if asked is not None and asked > loaded.epoch:
-            return Point(asked, 0)
-        if loaded.position == FINISHED and asked != loaded.epoch:
-            return Point(loaded.epoch + self._advance, 0)
-        return loaded
+    def _warn(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            callers.warn(message)
 
-    def start(self) -> Point:
-        """Where the next iteration starts."""
-        cursor = self._cursor
-        if cursor and cursor.finished:
-            self._loaded, epoch = None, cursor.share.epoch
-            if self._asked is not None and (self._redirected or self._asked == epoch):
-                self._start = Point(self._asked, 0)
-            else:
-                self._start = Point(epoch + self._advance, 0)
-        return self._start
+    def _switch(self, bookmark: Bookmark) -> None:
+        old, cursor = self._now, self._now.cursor
+        self._paused = [paused for paused in self._paused if paused.bookmark is not bookmark]
+        if cursor and cursor.running:
+            self._paused.append(_Paused(old, cursor, cursor.items))
+        self._now, self._before = bookmark, None
 
-    def following(self) -> Cursor | None:
-        """The iteration that the state describes, unless a load or a `set_epoch` is newer."""
-        return None if self._redirected and self._just_asked() is not None else self._cursor
+    def bookmark(self) -> Bookmark:
+        """That of the iteration that moved last."""
+        for paused in self._paused:
+            if paused.cursor.items != paused.items or paused.cursor.ended:
+                other = self._now.cursor
+                self._switch(paused.bookmark)
+                if other and other.items > 1 and (other.shard.order.random or other.saved):
+                    self._warn(_SIDE_BY_SIDE)
+                break
+        return self._now
 
-    def saved(self) -> Point:
-        """The point that a state holds."""
-        if cursor := self.following():
-            return cursor.point
-        start, asked = self.start(), self._just_asked()
-        return self._loaded if self._loaded and (asked is None or asked <= self._loaded.epoch) else start
+    def _running(self) -> list[Cursor]:
+        cursor = self.bookmark().cursor
+        return [paused.cursor for paused in self._paused] + ([cursor] if cursor and cursor.running else [])
+
+    def interrupt(self) -> None:
+        """Make every running iteration look at its settings again before its next item."""
+        for cursor in self._running():
+            cursor.interrupt()
 
     def set_epoch(self, epoch: int) -> None:
-        self.start()
-        self._asked, self._asked_at = epoch, self._cursor.taken if self._cursor else 0
-        self._start = self._resume(self._loaded, epoch) if self._loaded else Point(epoch, 0)
-        self._redirected = True
+        for bookmark in (self.bookmark(), *(paused.bookmark for paused in self._paused)):
+            bookmark.set_epoch(epoch)
+        self._before = self._peeked = None
 
     def load(self, point: Point) -> None:
-        self._replace_cursor(None)
-        self._loaded, self._start = point, self._resume(point, self._just_asked())
+        """Running iterations go on from here too."""
+        for cursor in self._running():
+            cursor.interrupt()
+            cursor.running = False
+        self._paused, self._before, self._peeked = [], None, None
+        self._now.load(point)
 
-    def begin(self, cursor: Cursor) -> None:
-        """Follow an iteration that starts at `start()`."""
-        abandoned = self._cursor and not self._cursor.finished and not self._redirected
-        self._repeats = self._repeats + 1 if abandoned else 0
-        if self._repeats == 2:
-            warnings.warn(
-                "this sampler starts from the same place for the third time, because no iteration ran to its end. "
-                "To see new samples call set_epoch before each iteration, or pass epoch_size and finish each epoch",
-                stacklevel=2,
-            )
-        if self._loaded and self._loaded.epoch < cursor.share.epoch == self._asked:
-            self._loaded = None
-        self._replace_cursor(cursor)
+    def next_start(self, redirected: Cursor | None = None) -> tuple[Bookmark, Point]:
+        """The bookmark that a new iteration goes by, and where that starts. `redirected` is one that a load stopped."""
+        bookmark = self.bookmark()
+        if self._peeked and self._peeked[1] == bookmark.saved() and callers.inside_a_peek():
+            bookmark = self._peeked[0]  # peek after peek is somebody's way to draw, so each knows of the last
+        if redirected and (saved := bookmark.saved()).position == FINISHED and saved.epoch >= redirected.shard.epoch:
+            return bookmark, saved  # a loop that is sent to its epoch's end stops there
+        return bookmark, bookmark.start()
+
+    def begin(self, cursor: Cursor, base: Bookmark, start: Point) -> None:
+        bookmark, before = base.begin(cursor, start), self._now
+        complaint = self._judge(base, bookmark, cursor)
+        self._switch(bookmark)
+        self._before, self._peeked = before, None
+        if complaint:
+            self._warn(complaint)
+
+    @staticmethod
+    def _judge(base: Bookmark, bookmark: Bookmark, new: Cursor) -> str | None:
+        """Count a start that repeats the last one, and say what is wrong with it."""
+        old, bookmark.repeats = base.cursor, 0
+        if not old or not old.items or (old.origin, old.shard.seed) != (new.origin, new.shard.seed):
+            return None
+        if old.shard.order.description != new.shard.order.description:
+            return None
+        abandoned, batched = not old.finished, old.owner and new.owner
+        if abandoned and batched and (old.owner() is not new.owner() or old.batching != new.batching):
+            return None if callers.inside_a_peek() else _RESTARTED
+        unasked = abandoned and not base.redirected
+        if old.running or not (unasked or new.shard.order.random):
+            return None
+        bookmark.repeats = base.repeats + 1
+        return None if bookmark.repeats < 2 else _ABANDONED if unasked else _SAME_EPOCH
+
+    def stop(self, cursor: Cursor, peek: bool = False) -> None:
+        """An iteration has ended, or its iterator is gone."""
+        now, cursor.running = self._now, False
+        if self._paused:
+            now = self.bookmark()
+            self._paused = [paused for paused in self._paused if paused.cursor is not cursor]
+        before, self._before = (self._before, None) if now.cursor is cursor else (None, self._before)
+        if before and (peek or (not cursor.ended and self._was_a_look(cursor, before.following()))):
+            self._switch(before)
+            self._peeked = (now, before.saved()) if peek else None
+
+    @staticmethod
+    def _was_a_look(dropped: Cursor, outer: Cursor | None) -> bool:
+        """Whether it ran inside a loop that is still running, and took one item or stayed behind that loop."""
+        return outer is not None and outer.running and (dropped.items <= 1 or dropped.point <= outer.point)

@@ -1,6 +1,6 @@
 """The saved state: a flat dict whose keys never change, since distributed checkpoints fail on a new one."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..basics import checks
@@ -20,8 +20,8 @@ def fields(order: str) -> dict[str, str]:
     return dict(part.partition("=")[::2] for part in f"kind={order}".split())
 
 
-def read(state: Any, order: str, length: int | None) -> tuple[int, int, int]:
-    """The seed, epoch and position of a state, which must be whole and belong to this order."""
+def read(state: Any, describe: Callable[[int, int, int], str], length: int | None) -> tuple[int, int, int]:
+    """The seed, epoch and position of a state, which must be whole and have the order that `describe` gives them."""
     if not isinstance(state, Mapping):
         raise TypeError(f"state must be the dict that state_dict() returned, got {type(state).__name__}")
     if "format" in state and checks.integer("state['format']", state["format"], 1) > FORMAT:
@@ -32,16 +32,18 @@ def read(state: Any, order: str, length: int | None) -> tuple[int, int, int]:
         raise ValueError(f"state is damaged: it has the unknown keys {', '.join(map(repr, extra))}")
     if not isinstance(state["order"], str):
         raise TypeError(f"state['order'] must be a string, got {state['order']!r}")
-    saved, mine = fields(state["order"]), fields(order)
-    if saved != mine:
-        differences = "; ".join(
-            f"{name} is {saved.get(name, 'unset')} in the state but {mine.get(name, 'unset')} here"
-            for name in mine | saved
-            if saved.get(name) != mine.get(name)
-        )
-        raise ValueError(f"state['order'] is of another sequence: {differences}")
-    return (
-        checks.integer("state['seed']", state["seed"], 0, checks.MAX_SEED),
-        checks.integer("state['epoch']", state["epoch"]),
-        checks.integer("state['position']", state["position"], 0, checks.MAX_ITEMS if length is None else length),
-    )
+    seed = checks.integer("state['seed']", state["seed"], 0, checks.MAX_SEED)
+    epoch, position = (checks.integer(f"state[{name!r}]", state[name]) for name in ("epoch", "position"))
+    if state["order"] != (order := describe(seed, epoch, position)):
+        _compare(fields(state["order"]), fields(order))
+    return seed, epoch, position if length is None else checks.integer("state['position']", position, 0, length)
+
+
+def _compare(saved: dict[str, str], mine: dict[str, str]) -> None:
+    differences = [
+        f"{name} is {saved.get(name, 'unset')} in the state but {mine.get(name, 'unset')} here"
+        for name in mine | saved
+        if saved.get(name) != mine.get(name)
+    ]
+    if differences:
+        raise ValueError(f"state['order'] is of another sequence: {'; '.join(differences)}")

@@ -1,17 +1,19 @@
 """Samplers that treat all items alike."""
 
 from collections.abc import Sized
-from typing import Unpack
+from typing import Any
 
 import torch
 
 from ..basics import checks
+from ..devices.choice import Device
 from ..orders.base import Order
 from ..orders.permutation import SliceOrder
 from ..orders.weighted import RangeOrder
-from .base import OptionsAndGenerator, OptionsAndRanks, Sampler
-from .progress import Point
-from .share import Share
+from .attributes import Setting
+from .base import Sampler, with_common_arguments
+from .ranks import Ranks
+from .schedule import Schedule
 
 
 def _order(size: int, length: int, shuffle: bool, replacement: bool) -> Order:
@@ -22,26 +24,38 @@ def _order(size: int, length: int, shuffle: bool, replacement: bool) -> Order:
     if replacement and size:
         return RangeOrder([size], [1.0], length)
     kind = "shuffle" if shuffle else "sequence"
-    return SliceOrder(f"{kind} size={size} num_samples={length}", length, size, outer=size if shuffle else 0)
+    return SliceOrder(
+        f"{kind} size={size} num_samples={length}", length, size, size if shuffle else 0, dataset_size=size
+    )
 
 
-class _SizedSampler(Sampler):
-    """Its size is fixed at construction, so a dataset that has grown since would silently lose its new items."""
-
-    dataset: Sized | int  # type: ignore[assignment]
-
-    def _my_share(self, point: Point) -> Share:
-        if (size := checks.size_of("the dataset", self.dataset)) != self._order.bound:
-            raise ValueError(f"the dataset had {self._order.bound} items and now has {size}: make a new sampler")
-        return super()._my_share(point)
+def _dataset() -> Setting:
+    return Setting(
+        lambda self: self._schedule.dataset,
+        lambda self, dataset: setattr(self._schedule, "dataset", dataset),
+        "The dataset. Its size is fixed at construction, and an iteration refuses another.",
+    )
 
 
-class RandomSampler(_SizedSampler):
-    """A new shuffle each epoch, or with `replacement` independent uniform draws.
+@with_common_arguments
+class RandomSampler(Sampler):
+    """A new shuffle each epoch, or independent uniform draws. It stores nothing, whatever the size.
 
-    `data_source` is a size or anything with a `len`. `num_samples` counts all ranks together; above the size, an
-    epoch is successive shuffles. The other arguments are those of the base class.
+    Args:
+        data_source: A dataset, or its size. The size may not change afterwards.
+        replacement: Draw independently, so that items may repeat.
+        num_samples: The samples in an epoch, counting all ranks. By default, the size. Above that, an epoch is
+            successive shuffles.
+        shuffle: If False, the items come in order.
+        (common)
+
+    Example:
+        >>> sampler = gpusample.RandomSampler(5, seed=7)
+        >>> list(sampler), list(sampler)
+        ([1, 0, 2, 4, 3], [2, 3, 4, 1, 0])
     """
+
+    data_source, dataset = _dataset(), _dataset()
 
     def __init__(
         self,
@@ -51,18 +65,43 @@ class RandomSampler(_SizedSampler):
         generator: torch.Generator | None = None,
         *,
         shuffle: bool = True,
-        **common: Unpack[OptionsAndRanks],
+        seed: int | None = None,
+        rank: int | None = None,
+        num_replicas: int | None = None,
+        group: Any = None,
+        drop_last: bool = False,
+        pad: bool = True,
+        endless: bool = False,
+        epoch_size: int | None = None,
+        device: Device | None = "auto",
+        block_size: int | None = None,
     ) -> None:
         size = checks.size_of("data_source", data_source)
         length = size if num_samples is None else checks.integer("num_samples", num_samples)
-        self.data_source = self.dataset = data_source
         self.replacement = checks.flag("replacement", replacement)
         order = _order(size, length, checks.flag("shuffle", shuffle), self.replacement)
-        super().__init__(order, generator=generator, **common)
+        schedule = Schedule(
+            order, Ranks(rank, num_replicas, group), seed=seed, generator=generator, drop_last=drop_last, pad=pad,
+            endless=endless, epoch_size=epoch_size, device=device, block_size=block_size, dataset=data_source,
+        )  # fmt: skip
+        super().__init__(schedule)
 
 
-class DistributedSampler(_SizedSampler):
-    """torch's `DistributedSampler`, with its arguments and its default seed of 0, that stores nothing and resumes."""
+@with_common_arguments
+class DistributedSampler(Sampler):
+    """torch's `DistributedSampler`, with its arguments and its default seed of 0, that stores nothing and resumes.
+
+    Args:
+        dataset: A dataset, or its size. The size may not change afterwards.
+        shuffle: If False, the items come in order.
+        (common)
+
+    Example:
+        >>> [list(gpusample.DistributedSampler(range(5), 2, rank, shuffle=False)) for rank in range(2)]
+        [[0, 2, 4], [1, 3, 0]]
+    """
+
+    dataset = _dataset()
 
     def __init__(
         self,
@@ -72,10 +111,21 @@ class DistributedSampler(_SizedSampler):
         shuffle: bool = True,
         seed: int | None = None,
         drop_last: bool = False,
-        **common: Unpack[OptionsAndGenerator],
+        *,
+        generator: torch.Generator | None = None,
+        group: Any = None,
+        pad: bool = True,
+        endless: bool = False,
+        epoch_size: int | None = None,
+        device: Device | None = "auto",
+        block_size: int | None = None,
     ) -> None:
-        size, self.dataset = checks.size_of("dataset", dataset), dataset
-        if seed is None and common.get("generator") is None:
+        size = checks.size_of("dataset", dataset)
+        if seed is None and generator is None:
             seed = 0
         order = _order(size, size, checks.flag("shuffle", shuffle), False)
-        super().__init__(order, num_replicas=num_replicas, rank=rank, seed=seed, drop_last=drop_last, **common)
+        schedule = Schedule(
+            order, Ranks(rank, num_replicas, group), seed=seed, generator=generator, drop_last=drop_last, pad=pad,
+            endless=endless, epoch_size=epoch_size, device=device, block_size=block_size, dataset=dataset,
+        )  # fmt: skip
+        super().__init__(schedule)

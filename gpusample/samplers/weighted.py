@@ -1,6 +1,6 @@
 """The weighted sampler."""
 
-from typing import Any, Self, Unpack
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -8,11 +8,14 @@ import torch
 from ..basics import checks
 from ..compute.weights import weighted_order
 from ..devices import choice
-from ..devices.choice import ON_CPU
+from ..devices.choice import ON_CPU, Device
 from ..orders.base import Order
 from ..orders.weighted import MOST_SORTED, RangeOrder
 from ..orders.weights import as_weights, powers, source_weights
-from .base import AllOptions, OptionsAndRanks, Sampler
+from .attributes import Fixed
+from .base import Sampler, with_common_arguments
+from .ranks import Ranks
+from .schedule import Schedule
 
 
 def _classes(labels: Any) -> tuple[Any, np.ndarray]:
@@ -32,13 +35,23 @@ def _classes(labels: Any) -> tuple[Any, np.ndarray]:
         raise TypeError(f"labels must be all numbers or all strings, with none missing: {error}") from None
 
 
+@with_common_arguments
 class WeightedRandomSampler(Sampler):
-    """Draws in proportion to up to 2^31 `weights`, which are read once, on the device that holds them.
+    """Draws in proportion to weights, which are read once, on the device that holds them.
 
-    `num_samples` counts all ranks together. It defaults to the number of weights, or without replacement to the
-    number of positive ones. The other arguments are those of the base class.
+    Args:
+        weights: Up to 2^31 finite numbers, none negative: a list, an array, a pandas column or a tensor.
+        num_samples: The samples in an epoch, counting all ranks. By default the number of weights, or without
+            replacement the number of positive ones.
+        replacement: If False, no item repeats within an epoch.
+        (common)
+
+    Example:
+        >>> set(gpusample.WeightedRandomSampler([0.0, 1.0, 3.0], 100, seed=7))
+        {1, 2}
     """
 
+    weights = Fixed("The weights are read once, into a table. To change them, call set_weights(weights)")
     _sizes: list[int] | None = None  # set if the weights are those of ranges
 
     def __init__(
@@ -47,11 +60,26 @@ class WeightedRandomSampler(Sampler):
         num_samples: int | None = None,
         replacement: bool = True,
         generator: torch.Generator | None = None,
-        **common: Unpack[OptionsAndRanks],
+        *,
+        seed: int | None = None,
+        rank: int | None = None,
+        num_replicas: int | None = None,
+        group: Any = None,
+        drop_last: bool = False,
+        pad: bool = True,
+        endless: bool = False,
+        epoch_size: int | None = None,
+        device: Device | None = "auto",
+        block_size: int | None = None,
     ) -> None:
         self.replacement = checks.flag("replacement", replacement)
         self._requested = None if num_samples is None else checks.integer("num_samples", num_samples)
-        super().__init__(self._order_for(weights), generator=generator, **common)
+        order = self._order_for(weights)
+        schedule = Schedule(
+            order, Ranks(rank, num_replicas, group), seed=seed, generator=generator, drop_last=drop_last, pad=pad,
+            endless=endless, epoch_size=epoch_size, device=device, block_size=block_size,
+        )  # fmt: skip
+        super().__init__(schedule)
 
     def _order_for(self, weights: Any) -> Order:
         if self._sizes is not None:
@@ -61,45 +89,112 @@ class WeightedRandomSampler(Sampler):
         return weighted_order(values, self.replacement, self._requested, place, keep=True)
 
     @classmethod
+    @with_common_arguments
     def balanced(
         cls,
         labels: Any,
         alpha: float = 0.0,
         num_samples: int | None = None,
         replacement: bool = True,
-        **common: Unpack[AllOptions],
+        *,
+        seed: int | None = None,
+        generator: torch.Generator | None = None,
+        rank: int | None = None,
+        num_replicas: int | None = None,
+        group: Any = None,
+        drop_last: bool = False,
+        pad: bool = True,
+        endless: bool = False,
+        epoch_size: int | None = None,
+        device: Device | None = "auto",
+        block_size: int | None = None,
     ) -> Self:
-        """Give each class a share that follows its count to the power `alpha`: 0 is equal shares, 1 is uniform."""
+        """Draw classes equally often, however rare they are.
+
+        Args:
+            labels: Each item's class: all numbers or all strings.
+            alpha: A class's share follows its count to this power: 0 is equal shares, and 1 is uniform draws.
+            num_samples: The samples in an epoch, counting all ranks. By default, the number of labels.
+            replacement: If False, no item repeats within an epoch.
+            (common)
+
+        Returns:
+            The sampler.
+
+        Example:
+            >>> sampler = gpusample.WeightedRandomSampler.balanced(["cat"] * 999 + ["owl"], seed=7)
+            >>> 450 < list(sampler).count(999) < 550
+            True
+        """
         classes, counts = _classes(labels)
         each = torch.from_numpy(powers(counts, checks.real("alpha", alpha) - 1))
         weights = each.to(classes.device)[classes] if isinstance(classes, torch.Tensor) else each.numpy()[classes]
-        return cls(weights, num_samples, replacement, **common)
+        return cls(
+            weights, num_samples, replacement,
+            seed=seed, generator=generator, rank=rank, num_replicas=num_replicas, group=group, drop_last=drop_last,
+            pad=pad, endless=endless, epoch_size=epoch_size, device=device, block_size=block_size,
+        )  # fmt: skip
 
     @classmethod
+    @with_common_arguments
     def from_ranges(
         cls,
         sizes: Any,
         weights: Any,
         num_samples: int | None = None,
         replacement: bool = True,
-        **common: Unpack[AllOptions],
+        *,
+        seed: int | None = None,
+        generator: torch.Generator | None = None,
+        rank: int | None = None,
+        num_replicas: int | None = None,
+        group: Any = None,
+        drop_last: bool = False,
+        pad: bool = True,
+        endless: bool = False,
+        epoch_size: int | None = None,
+        device: Device | None = "auto",
+        block_size: int | None = None,
     ) -> Self:
-        """Give every item of range j the weight `weights[j]`. Memory follows the number of ranges, not of items."""
+        """Draw from ranges of items that share a weight. Memory follows the number of ranges, not of items.
+
+        Args:
+            sizes: The size of each range, laid end to end: a list of sizes or datasets, or a `ConcatDataset`.
+            weights: The weight of every single item of each range.
+            num_samples: The samples in an epoch, counting all ranks. By default, the total size.
+            replacement: Must be True.
+            (common)
+
+        Returns:
+            The sampler.
+
+        Example:
+            >>> sampler = gpusample.WeightedRandomSampler.from_ranges([10**12, 2], [0, 1], 50, seed=7)
+            >>> sorted(set(sampler))
+            [1000000000000, 1000000000001]
+        """
         if not checks.flag("replacement", replacement):
             raise ValueError("from_ranges needs replacement=True: for exact passes over sources, use MixtureSampler")
         self = cls.__new__(cls)
         self._sizes = checks.sizes_of(sizes)
-        WeightedRandomSampler.__init__(self, weights, num_samples, **common)
+        WeightedRandomSampler.__init__(
+            self, weights, num_samples,
+            seed=seed, generator=generator, rank=rank, num_replicas=num_replicas, group=group, drop_last=drop_last,
+            pad=pad, endless=endless, epoch_size=epoch_size, device=device, block_size=block_size,
+        )  # fmt: skip
         return self
 
     def set_weights(self, weights: Any) -> None:
         """Use new weights, the same on every rank, from the next iteration on.
 
         To resume, set the weights that were in use and then load the state.
+
+        Args:
+            weights: As many as before.
         """
-        if self._endless:
+        if self._schedule.endless:
             raise ValueError("set_weights acts on the next iteration, and an endless sampler has none: use epoch_size")
         order = self._order_for(weights)
-        if order.bound != self._order.bound:
-            raise ValueError(f"weights has {order.bound} items, but this sampler has {self._order.bound}")
-        self._order = order
+        if order.bound != self._schedule.order.bound:
+            raise ValueError(f"weights has {order.bound} items, but this sampler has {self._schedule.order.bound}")
+        self._schedule.set_order(order)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+import gpusample as gs
 import reference
 from bench.quality import chi_square
 from gpusample.compat import _files, _groups
@@ -124,12 +125,29 @@ def test_files_are_cached_until_the_next_update(tmp_path):
     assert [record[0] for record in flat(iterator, 4)] == ["a.txt", "a.txt", "b.txt", "b.txt"]
 
 
+def test_an_update_reads_a_list_file_again(tmp_path):
+    iterator = iter(GroupSampler(write(tmp_path, {"old:1": ["a.txt"]}), 1, update_interval=2))
+    next(iterator)
+    (tmp_path / "groups/a.txt").write_text("fresh")
+    assert [record[0] for record in flat(iterator, 2)] == ["a.txt", "fresh"]
+
+
+def test_ranks_resume_at_their_own_next_batch_behind_workers(tmp_path):
+    path = write(tmp_path)
+    whole, first = take(GroupSampler(path, 3), 11), GroupSampler(path, 3)
+    take(first, 5)
+    sampler = GroupSampler(path, 3, rank=1, num_replicas=2)
+    loader = gs.DataLoader(Echo(), batch_sampler=sampler, num_workers=1, collate_fn=list)
+    loader.load_state_dict(first.state_dict())
+    assert (take(loader, 3), loader.state_dict()["position"]) == (whole[6::2], 11)
+
+
 def test_the_cache_is_bounded_and_changes_no_batch(tmp_path, monkeypatch):
     path = write(tmp_path, {f"g{i}:1": [f"{i}.txt"] for i in range(30)})
     expected, sampler = take(GroupSampler(path, 2), 200), GroupSampler(path, 2)
     monkeypatch.setattr(_groups, "CACHE_BYTES", 1000)
     assert take(sampler, 200) == expected
-    assert 500 < sum(lines.size for lines in sampler._cache.values()) <= 1000
+    assert 500 < sum(lines.size for lines in sampler._order._cache.values()) <= 1000
 
 
 @pytest.mark.parametrize("cut", [0, 14, 30, None])
@@ -167,7 +185,7 @@ def test_a_large_file_is_not_held_and_is_indexed_again_if_it_changes(tmp_path):
     sampler = ImgGroupSampler(write(tmp_path, {"a:1": ["a.txt"]}, lines=10_000), 1)
     iterator = iter(sampler)
     assert next(iterator)[0][1].endswith("café, crème")
-    assert sampler._cached_bytes == 4 * 10_001
+    assert sampler._order._cached_bytes == 4 * 10_001
     (tmp_path / "groups/a.txt").write_text("new,record")
     assert next(iterator) == [["new", "record"]]
 

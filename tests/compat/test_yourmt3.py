@@ -9,7 +9,7 @@ import torch
 
 import gpusample as gs
 from bench.quality import chi_square
-from gpusample.compat import _wrapper, yourmt3
+from gpusample.compat import yourmt3
 from gpusample.compat.yourmt3 import DatasetFromSampler, DistributedSamplerWrapper
 from support import SAMPLERS, SIGMAS, interleave, take
 
@@ -77,7 +77,7 @@ def test_the_wrapper_reshuffles_any_output_and_passes_set_epoch_on():
 @pytest.mark.parametrize("kind", SAMPLERS)
 @pytest.mark.parametrize("listed", [0, 2**22])
 def test_a_gpusample_sampler_is_read_unsharded(monkeypatch, kind, listed):
-    monkeypatch.setattr(_wrapper, "LISTED", listed)
+    monkeypatch.setattr("gpusample.samplers.whole.LISTED", listed)
     whole, inner = SAMPLERS[kind](seed=1), SAMPLERS[kind](seed=1, rank=1, num_replicas=5)
     assert list(DatasetFromSampler(inner)) == list(whole)
     expected = list(whole)
@@ -86,6 +86,19 @@ def test_a_gpusample_sampler_is_read_unsharded(monkeypatch, kind, listed):
         for wrapper in ranks:
             wrapper.set_epoch(1)
         assert arrange(interleave([list(wrapper) for wrapper in ranks])) == arrange(expected)
+
+
+def test_a_foreign_samplers_epoch_advances_with_no_set_epoch():
+    inner = torch.utils.data.DistributedSampler(range(9), 1, 0)
+    wrapper = DistributedSamplerWrapper(inner, shuffle=False)
+    assert [(list(wrapper) == list(inner), inner.epoch) for _ in range(3)] == [(True, 0), (True, 1), (True, 2)]
+
+
+@pytest.mark.parametrize("source", [[50, 20, 90], ["a", "b", "c"], gs.WeightedRandomSampler([0] * 9 + [1], 3, seed=1)])
+def test_a_wrapper_wrapped_again_gives_items_and_not_positions(source):
+    items, inner = list(source), DistributedSamplerWrapper(source, shuffle=False)
+    assert list(DatasetFromSampler(inner)) == list(DistributedSamplerWrapper(inner, shuffle=False)) == items
+    assert sorted(DistributedSamplerWrapper(DistributedSamplerWrapper(source))) == sorted(items)
 
 
 def test_a_huge_gpusample_sampler_is_not_listed():

@@ -1,0 +1,66 @@
+"""A loader's iterator."""
+
+from collections.abc import Callable, Iterator, Sized
+from typing import Generic, Protocol, TypeVar
+
+from ..samplers.reader import Reader
+
+Batch = TypeVar("Batch", covariant=True)
+
+
+class Supply(Protocol[Batch]):
+    """Loads a reader's batches, from the first that is not yet delivered. It must not refer to the reader."""
+
+    skipped: bool  # after an error: whether that was the batch's own, and the next call gives the following batch
+
+    @property
+    def usable(self) -> bool:
+        """Whether it can go on."""
+
+    def __next__(self) -> Batch: ...
+
+    def close(self) -> None:
+        """Stop its workers now. A traceback may keep it alive, and the collector takes seconds to stop them."""
+
+
+class Delivery(Iterator[Batch], Generic[Batch]):
+    """Counts batches as it delivers them. It is no generator, which would end at the first error."""
+
+    def __init__(self, reader: Reader, supply: Callable[[Reader], Supply[Batch]], loader: Sized) -> None:
+        self._reader, self._open, self._loader = reader, supply, loader
+        self._supply: Supply[Batch] | None = None
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def _close(self) -> None:
+        supply, self._supply = self._supply, None
+        if supply:
+            supply.close()
+
+    __del__ = _close
+
+    def __next__(self) -> Batch:
+        reader, supply = self._reader, None
+        try:
+            if reader.sync() or not (self._supply and self._supply.usable):
+                self._close()
+            if reader.finished:
+                self._close()
+                reader.end()
+                raise StopIteration
+            supply = self._supply = self._supply or self._open(reader)
+            batch = next(supply)
+            reader.advance()
+            return batch
+        except Exception as error:
+            if supply and supply.skipped:
+                reader.skip_failed()
+            if supply and isinstance(error, StopIteration):
+                raise RuntimeError("the dataset raised StopIteration, which would end the epoch early") from error
+            raise
+        finally:
+            del self, reader  # or a traceback would hide that the loop has let go of them

@@ -1,0 +1,74 @@
+"""Orders that read other orders."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from gpusample_kernels.spec import MASK64, Span
+
+from .base import Kernels, Order
+
+
+class Reading(Order):
+    """An order whose items are those of `source`."""
+
+    def __init__(self, source: Order, note: str, *others: Order) -> None:
+        self.source, self._note, self.parts = source, note, (source, *others)
+        self.description = source.description + note
+        self.length, self.bound, self.dataset_size = source.length, source.bound, source.dataset_size
+        self.numbered, self.decoded_at_once = source.numbered, source.decoded_at_once
+        self.families = tuple(family for part in self.parts for family in part.families)
+        self.threadsafe = all(part.threadsafe for part in self.parts)
+        self.random = any(part.random for part in self.parts)
+
+
+class Recut(Reading):
+    """The source's epochs laid end to end, and cut into epochs of `length`."""
+
+    def __init__(self, source: Order, length: int) -> None:
+        super().__init__(source, f" epoch_size={length}")
+        self.length = length
+
+    def _start(self, epoch: int, position: int = 0) -> tuple[int, int]:
+        epoch, position = divmod(epoch * self.length + position, self.source.length)
+        return epoch & MASK64, position
+
+    def at(self, kernels: Kernels, positions: torch.Tensor, seed: int, epoch: int) -> torch.Tensor:
+        epoch, start = self._start(epoch)
+        return self.source.at(kernels, positions + start, seed, epoch)
+
+    def fill(self, kernels: Kernels, out: torch.Tensor, seed: int, span: Span) -> None:
+        epoch, start = self._start(span.epoch)
+        self.source.fill(kernels, out, seed, self.source.span(epoch, start + span.start, span.step))
+
+    def decode(self, numbers: np.ndarray, seed: int, epoch: int) -> list[Any]:
+        return self.source.decode(numbers, seed, self._start(epoch)[0])
+
+    def description_at(self, seed: int, epoch: int, position: int) -> str:
+        return self.source.description_at(seed, *self._start(epoch, position)) + self._note
+
+
+class Rearranged(Reading):
+    """Each epoch of the source, read at the positions that the same epoch of `picker` gives. Their lengths agree."""
+
+    def __init__(self, source: Order, picker: Order, note: str = "") -> None:
+        super().__init__(source, note, picker)
+        self.picker = picker
+
+    def at(self, kernels: Kernels, positions: torch.Tensor, seed: int, epoch: int) -> torch.Tensor:
+        picked = self.picker.at(kernels, positions, seed, epoch)
+        return self.source.at(kernels, picked + (positions - positions % self.length), seed, epoch)
+
+    def fill(self, kernels: Kernels, out: torch.Tensor, seed: int, span: Span) -> None:
+        if not span.stays_below(self.length, len(out)):
+            return super().fill(kernels, out, seed, span)
+        picked = torch.empty(len(out), dtype=torch.int64, device=out.device)
+        self.picker.fill(kernels, picked, seed, span)
+        out.copy_(self.source.at(kernels, picked, seed, span.epoch))
+
+    def decode(self, numbers: np.ndarray, seed: int, epoch: int) -> list[Any]:
+        return self.source.decode(numbers, seed, epoch)
+
+    def description_at(self, seed: int, epoch: int, position: int) -> str:
+        return self.source.description_at(seed, epoch, position) + self._note

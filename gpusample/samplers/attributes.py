@@ -1,0 +1,59 @@
+"""Attributes that torch's samplers read at each iteration. Assigning one here has its effect, or is refused."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ..basics import callers
+from .iteration import Iterated
+
+
+class Setting:
+    """An attribute that `write` puts into effect. Before `__init__` has built the object, it is only stored."""
+
+    def __init__(self, read: Callable[[Any], Any] | None, write: Callable[[Any, Any], object], doc: str) -> None:
+        self._read, self._write, self.__doc__ = read, write, doc
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        if instance is None:
+            return self
+        if self._read and is_built(instance):
+            return self._read(instance)
+        if self.name not in instance.__dict__:
+            raise AttributeError(f"this gpusample {type(instance).__name__} has no {self.name}. {self.__doc__}")
+        return instance.__dict__[self.name]
+
+    def __set__(self, instance: Any, value: Any) -> None:
+        if is_built(instance):
+            self._write(instance, value)
+        else:
+            instance.__dict__[self.name] = value
+
+
+class Fixed(Setting):
+    """An attribute that cannot change. `advice` names the way. Without `read`, the instance's `__dict__` holds it."""
+
+    def __init__(self, advice: str, read: Callable[[Any], Any] | None = None) -> None:
+        super().__init__(read, self._refuse, advice)
+
+    def _refuse(self, instance: Any, value: Any) -> None:
+        old, kind = getattr(instance, self.name, None), type(instance)
+        if old is value or (isinstance(value, int) and isinstance(old, int) and old == value):
+            return
+        message = f"assigning {self.name} would not change this gpusample {kind.__name__}. {self.__doc__}"
+        if self._read or kind.__module__.startswith("gpusample."):
+            raise AttributeError(message)
+        if not issubclass(kind, Iterated) or kind.__iter__ is Iterated.__iter__:  # else its own __iter__ may read it
+            callers.warn(message)
+        instance.__dict__[self.name] = value  # a subclass may have its own use for the name
+
+
+def is_built(instance: Any) -> bool:
+    return "_schedule" in instance.__dict__ or "_source" in instance.__dict__
+
+
+def argument(name: str, read: Callable[[Any], Any] | None = None) -> Fixed:
+    """A constructor's argument."""
+    return Fixed(f"Make a new one with {name}=", read)

@@ -1,0 +1,34 @@
+"""What ranks tell each other. Every rank must make these calls."""
+
+from typing import Any
+
+import torch.distributed as dist
+
+from ..basics import seeds
+from .ranks import has_process_group
+
+
+def shared_seed(seed: int | None, own: int | None = None) -> int:
+    """The seed given. With none, rank 0's `own`, which by default is drawn from its global generator."""
+    if seed is not None:
+        return seeds.resolve(seed, None)
+    box = [seeds.resolve(own, None)]
+    if has_process_group():
+        dist.broadcast_object_list(box, src=0)
+    return box[0]
+
+
+def check_agreement(mine: dict[str, Any], group: Any) -> None:
+    """Raise on every rank unless all hold the same values, naming those that differ."""
+    if not has_process_group():
+        return
+    everyone: list[Any] = [None] * dist.get_world_size(group)
+    dist.all_gather_object(everyone, mine, group)
+    faults = []
+    for name in dict.fromkeys(name for values in everyone for name in values):
+        first = everyone[0].get(name)
+        other = next((rank for rank, values in enumerate(everyone) if values.get(name) != first), None)
+        if other is not None:
+            faults.append(f"{name} is {first} on rank 0 but {everyone[other].get(name)} on rank {other}")
+    if faults:
+        raise ValueError(f"the ranks' samplers disagree: {'; '.join(faults)}")

@@ -1,0 +1,87 @@
+"""How far one iteration has got."""
+
+import operator
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from .shard import Shard
+
+FINISHED = 2**127  # the position at the end of an epoch of any length
+
+
+class Point(NamedTuple):
+    epoch: int
+    position: int
+
+
+class Batching(NamedTuple):
+    """How an iteration groups samples into the items that it hands out."""
+
+    size: int = 1
+    drop_last: bool = False
+
+
+class Cursor:
+    """Counts the items that an iteration has delivered.
+
+    A loader counts each in `handed`. A sampler hands over a whole piece at once, so that no Python code runs for each
+    item, and what is still in that piece is subtracted.
+    """
+
+    running = True  # until the iteration ends, is dropped, or is sent elsewhere by a load
+    ended = False  # whether its loop has been told that there is no more
+    interrupted = False  # whether what was prepared for it is void
+    saved = False  # whether a state was taken from it
+    owner: Any = None  # a weak reference to the loader or batch sampler, if there is one
+    rest: Iterator[Any] = iter(())  # of the newest piece
+
+    def __init__(self, shard: Shard, batching: Batching) -> None:
+        self.origin = Point(shard.epoch, shard.position)
+        self._earlier = 0  # items delivered under another batching
+        self._cut(shard, batching)
+
+    def _cut(self, shard: Shard, batching: Batching) -> None:
+        self.shard, self.batching, self.handed = shard, batching, 0
+        self.total = self._samples_of(shard.rank)
+
+    def _samples_of(self, rank: int) -> int | None:
+        count = self.shard.count_of(rank)
+        return count - count % self.batching.size if count and self.batching.drop_last else count
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has the count and not the iteration."""
+        state = self.__dict__ | {"handed": self.handed - operator.length_hint(self.rest), "running": False}
+        return {name: value for name, value in state.items() if name not in ("rest", "owner")}
+
+    @property
+    def samples(self) -> int:
+        """What this rank has taken of `shard`, with a short last batch counted as whole."""
+        return (self.handed - operator.length_hint(self.rest)) * self.batching.size
+
+    @property
+    def items(self) -> int:
+        """All that it has delivered."""
+        return self._earlier + self.handed - operator.length_hint(self.rest)
+
+    @property
+    def finished(self) -> bool:
+        """Whether this rank has had all its samples."""
+        return self.total is not None and self.samples >= self.total
+
+    @property
+    def point(self) -> Point:
+        """Where all ranks together are. One that runs out early waits there for the others, until its loop ends."""
+        shard = self.shard
+        if self.ended or (self.finished and self.samples >= (self._samples_of(0) or 0)):
+            return Point(shard.epoch, FINISHED)
+        return Point(shard.epoch, shard.position + self.samples * shard.world)
+
+    def interrupt(self) -> None:
+        """Take back the newest piece, so that the next item has to be asked for."""
+        self.handed -= len(list(self.rest))
+        self.interrupted = True
+
+    def rebatch(self, batching: Batching) -> None:
+        self.interrupt()
+        self._earlier = self.items
+        self._cut(self.shard.after(self.samples), batching)

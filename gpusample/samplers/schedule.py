@@ -1,0 +1,155 @@
+"""Gives an order epochs, ranks and state."""
+
+from collections.abc import Sized
+from typing import Any
+
+import torch
+
+from ..basics import checks, seeds
+from ..devices.choice import CPU, Device, Target
+from ..orders.base import Order
+from ..orders.composed import Recut
+from . import state
+from .bookmark import Sequel
+from .cursor import FINISHED, Batching, Cursor, Point
+from .placement import Placement
+from .progress import Progress
+from .ranks import Ranks, Stride, refuse_second_sharding
+from .shard import Remainder, Shard
+from .state import State
+
+
+class Schedule:
+    """All that a sampler knows. An epoch is one sequence, and rank r of W reads every W-th position of it from r on.
+
+    Most arguments are those of the samplers. `dataset` is checked for a change of size before each iteration.
+    `presharded` says that the order is itself one rank's part.
+    """
+
+    def __init__(
+        self,
+        order: Order,
+        ranks: Ranks | Stride,
+        *,
+        seed: int | None = None,
+        generator: torch.Generator | None = None,
+        drop_last: bool = False,
+        pad: bool = True,
+        endless: bool = False,
+        epoch_size: int | None = None,
+        device: Device | None = "auto",
+        block_size: int | None = None,
+        dataset: Sized | int | None = None,
+        sequel: Sequel = "next",
+        presharded: bool = False,
+    ) -> None:
+        self.ranks, self.dataset, self.progress, self._presharded = ranks, dataset, Progress(sequel), presharded
+        self.drop_last, self.pad = checks.flag("drop_last", drop_last), checks.flag("pad", pad)
+        self.endless = checks.flag("endless", endless) or order.endless
+        self._epoch_size = None if epoch_size is None else checks.integer("epoch_size", epoch_size, 1)
+        if endless and epoch_size:
+            raise ValueError(f"got both endless=True and epoch_size={epoch_size}: epoch_size alone gives such epochs")
+        if (endless or epoch_size) and not order.length:
+            raise ValueError(f"{'endless' if endless else 'epoch_size'} needs at least one sample, and there are none")
+        self.set_order(order)
+        self.placement = Placement(device)
+        self.block_size = None if block_size is None else checks.integer("block_size", block_size, 1, 2**31)
+        self.seeded = seed is not None or generator is not None or not order.random
+        self.seed = seeds.resolve(seed, generator) if order.random or seed is not None else 0
+        if not self.seeded and isinstance(ranks, Ranks):
+            self._require_seed(ranks.given_world or 1)
+
+    def set_order(self, order: Order) -> None:
+        """From the next iteration on."""
+        self.order = Recut(order, self._epoch_size) if self._epoch_size else order
+
+    def set_seed(self, seed: int) -> None:
+        self.seed, self.seeded = checks.integer("seed", seed, 0, checks.MAX_SEED), True
+
+    @property
+    def length(self) -> int | None:
+        """The positions in an epoch, counting all ranks."""
+        return None if self.endless else self.order.length
+
+    def target(self, order: Order, landing: torch.device = CPU) -> Target:
+        return self.placement.target(order, self.length, landing)
+
+    # Ranks
+
+    def _require_seed(self, world: int) -> None:
+        if world > 1 and not self.seeded:
+            raise ValueError(f"this sampler has {world} ranks but no seed, so they could disagree: pass seed=")
+
+    def _shard(self, order: Order, point: Point, rank: int, world: int) -> Shard:
+        length = None if self.endless else order.length
+        position = point.position if length is None else min(point.position, length)
+        remainder: Remainder = "drop" if self.drop_last else "pad" if self.pad else "uneven"
+        return Shard(order, self.seed, length, point.epoch, position, rank, world, remainder)
+
+    def outline(self, point: Point) -> Shard:
+        """This rank's shard, for its sizes alone. The process group may be yet to come."""
+        return self._shard(self.order, point, *self.ranks.resolve())
+
+    def shard(self, point: Point, order: Order | None = None) -> Shard:
+        """This rank's shard, for drawing from: by now the ranks must be known."""
+        if self.dataset is not None and (size := checks.size_of("the dataset", self.dataset)) != self.order.bound:
+            raise ValueError(f"the dataset had {self.order.bound} items and now has {size}: make a new sampler")
+        rank, world = self.ranks.resolve(iterating=True)
+        self._require_seed(world)
+        return self._shard(order or self.order.snapshot(self.seed, point.epoch), point, rank, world)
+
+    # Epochs and state
+
+    def begin(self, batching: Batching, owner: Any, redirected: Cursor | None) -> Cursor:
+        """Start an iteration, or go on with one that a load has `redirected`."""
+        base, start = self.progress.next_start(redirected)
+        old = redirected and redirected.shard
+        same = old and (old.seed, old.epoch, old.order.description) == (self.seed, start.epoch, self.order.description)
+        cursor = Cursor(self.shard(start, old.order if old and same else None), batching)
+        if cursor.shard.world > 1 or self._presharded:
+            refuse_second_sharding()
+        cursor.owner = owner
+        self.progress.begin(cursor, base, start)
+        return cursor
+
+    def current(self) -> Point:
+        """Where the iteration that is running started, or else where the next one will."""
+        bookmark = self.progress.bookmark()
+        cursor = bookmark.following()
+        return cursor.origin if cursor and cursor.running else bookmark.start()
+
+    def go_to(self, epoch: int, position: int) -> None:
+        self.progress.load(Point(epoch, FINISHED if position and position == self.length else position))
+
+    def _describe(self, order: Order, seed: int, epoch: int, position: int) -> str:
+        if not self.endless:
+            return order.description_at(seed, epoch, max(0, min(position, order.length - 1)))
+        epochs, position = divmod(position, order.length)
+        return order.description_at(seed, epoch + epochs, position) + ("" if order.endless else " endless=True")
+
+    def state_dict(self, cursor: Cursor | None = None) -> State:
+        """The state of one iteration, or else of the sampler."""
+        bookmark = self.progress.bookmark()
+        epoch, position = cursor.point if cursor else bookmark.saved()
+        order, seed = self.order, self.seed
+        if cursor := cursor or bookmark.following():
+            cursor.saved = True
+            if position != FINISHED:  # new weights wait for the next iteration
+                order, seed = cursor.shard.order, cursor.shard.seed
+        position = position if self.endless else min(position, order.length)
+        return state.write(self._describe(order, seed, epoch, position), seed, epoch, position)
+
+    def load_state_dict(self, state_dict: State) -> None:
+        seed, epoch, position = state.read(state_dict, lambda *point: self._describe(self.order, *point), self.length)
+        self.set_seed(seed)
+        self.go_to(epoch, position)
+
+
+class Scheduled:
+    """A sampler, or something that reads one and shares its schedule."""
+
+    _schedule: Schedule
+
+
+def schedule_of(source: Scheduled) -> Schedule:
+    return source._schedule
