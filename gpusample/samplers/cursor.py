@@ -31,6 +31,7 @@ class Cursor:
     running = True  # until the iteration ends, is dropped, or is sent elsewhere by a load
     ended = False  # whether its loop has been told that there is no more
     interrupted = False  # whether what was prepared for it is void
+    died = False  # whether it was dropped at an item that could not be loaded, which a resume must try again
     saved = False  # whether a state was taken from it
     owner: Any = None  # a weak reference to the loader or batch sampler, if there is one
     rest: Iterator[Any] = iter(())  # of the newest piece
@@ -72,6 +73,8 @@ class Cursor:
     def point(self) -> Point:
         """Where all ranks together are. One that runs out early waits there for the others, until its loop ends."""
         shard = self.shard
+        if self.died:
+            return Point(shard.epoch, shard.position + (self.samples - self.batching.size) * shard.world)
         if self.ended or (self.finished and self.samples >= (self._samples_of(0) or 0)):
             return Point(shard.epoch, FINISHED)
         return Point(shard.epoch, shard.position + self.samples * shard.world)

@@ -41,7 +41,7 @@ class Reader:
 
     def __del__(self) -> None:
         if (cursor := self._cursor) and cursor.running:
-            cursor.handed -= self._failed
+            cursor.died = self._failed
             self.schedule.progress.stop(cursor, callers.dropped_by_a_peek())
 
     def _batching(self) -> Batching:

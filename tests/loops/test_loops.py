@@ -1,5 +1,6 @@
 """Ordinary loops get the right data from every sampler, batch sampler and loader, and no warning."""
 
+import contextlib
 import os
 import time
 
@@ -224,3 +225,15 @@ def test_a_tensor_loader_gathers_a_failed_batch_again(monkeypatch):
         patch.setattr(torch.Tensor, "index_select", None)
         next(iterator)
     assert flat(iterator) == [2, 3, 4, 5]
+
+
+def test_a_counted_loop_whose_last_batch_fails_goes_on_to_the_next_epoch():
+    expected = [list(gs.Permutation(6, 1, epoch=epoch)) for epoch in range(2)]
+    loader = DATA_LOADERS["loader"](gs.RandomSampler(6, seed=1), 1, bad=expected[0][-1:])
+    seen = []
+    for _ in range(2):
+        iterator = iter(loader)
+        for _ in range(len(loader)):
+            with contextlib.suppress(OSError):
+                seen += next(iterator)
+    assert seen == [index for epoch in expected for index in epoch if index != expected[0][-1]]

@@ -76,6 +76,7 @@ class Run:
                 assert listed(next(iterator, [])) == expected
         self.position = min(N, self.position + self.size * self.world)
         if len(rest) < self.world:  # a rank's loop has ended, and no seek or load can revive it
+            assert [next(iterator, None) for iterator in self.iterators] == [None] * self.world
             self.iterators = None
 
     def play(self, moves):
