@@ -36,6 +36,8 @@ def mode() -> str:
 
 def named(device: Device) -> torch.device:
     """A device that the caller named, which must exist. This does not start CUDA."""
+    if device in ("cpu", CPU):
+        return CPU
     try:
         parsed = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
         if parsed.type not in ("cpu", "cuda"):

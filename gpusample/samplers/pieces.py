@@ -67,12 +67,13 @@ def _cut(values: np.ndarray, shard: Shard, size: int, output: Output) -> list[An
 def of_batches(
     schedule: Schedule, shard: Shard, total: int | None, size: int, output: Output
 ) -> Iterator[Iterable[Any]]:
-    """On the host."""
-    piece = max(1, PIECE // size) * size
+    """On the host. The first piece is one batch, for a quick start."""
+    piece = size
     for block in (_blocks if output == "list" else _index_blocks)(schedule, shard, total, CPU, size):
         values = block.numpy()
-        for first in range(0, len(values), piece):
-            yield _cut(values[first : first + piece], shard, size, output)
+        while len(values):
+            yield _cut(values[:piece], shard, size, output)
+            values, piece = values[piece:], max(1, PIECE // size) * size
 
 
 def tensors(
