@@ -102,6 +102,67 @@ print([name for name in ("triton", "numba") if name in sys.modules])"""
     assert python("-c", code).stdout.strip() == "[]"
 
 
+EXACT_BELOW = {
+    torch.int8: 128,
+    torch.uint8: 256,
+    torch.int16: 2**15,
+    torch.uint16: 2**16,
+    torch.uint32: 2**32,
+    torch.float8_e4m3fn: 17,
+    torch.bfloat16: 257,
+    torch.float16: 2049,
+    torch.float32: 2**24 + 1,
+    torch.complex64: 2**24 + 1,
+    torch.float64: 2**53 + 1,
+}
+
+
+@pytest.mark.parametrize("dtype", EXACT_BELOW, ids=str)
+def test_a_dtype_serves_as_far_as_it_holds_every_index(dtype):
+    n = EXACT_BELOW[dtype]
+    p = gs.Permutation(n, 1)
+    assert p.block(int(p.inverse(torch.tensor(n - 1))), 1, dtype=dtype).tolist() == [n - 1]
+    result = gs.randperm(min(n, 3000), seed=1, dtype=dtype)
+    assert (result.dtype, result.tolist()) == (dtype, gs.randperm(min(n, 3000), seed=1).tolist())
+    with pytest.raises(ValueError, match=f"{dtype}, which holds indices below {n} exactly"):
+        gs.randperm(n + 1, dtype=dtype)
+
+
+def test_another_dtype_is_converted_block_by_block(device, monkeypatch):
+    monkeypatch.setattr("gpusample.compute.dispatch.BULK_BLOCK", 16)
+    result = gs.randperm(50, seed=1, dtype=torch.float32, device=device, layout=torch.strided, requires_grad=True)
+    assert (result.device, result.requires_grad, result.is_leaf) == (device, True, True)
+    assert result.tolist() == gs.randperm(50, seed=1).tolist()
+
+
+@pytest.mark.parametrize("shape", [(), (2,), (9,), (2, 4), (1, 5)])
+def test_out_is_resized_as_in_torch_but_not_by_a_call_that_is_refused(shape):
+    out = torch.zeros(shape, dtype=torch.int64)
+    with pytest.raises(ValueError, match="seed"):
+        gs.randperm(5, seed=-1, out=out)
+    assert out.shape == shape
+    assert gs.randperm(5, seed=1, out=out) is out
+    assert out.tolist() == gs.randperm(5, seed=1).tolist()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", [None, "cuda"])
+@pytest.mark.parametrize("dtype", [torch.int64, torch.float32])
+def test_a_pinned_result_is_on_the_host(device, dtype):
+    result = gs.randperm(50, seed=1, device=device, dtype=dtype, pin_memory=True)
+    assert (result.is_pinned(), result.tolist()) == (True, gs.randperm(50, seed=1).tolist())
+
+
+def test_multinomial_takes_torchs_name_for_the_weights():
+    assert gs.multinomial(input=torch.ones(9), num_samples=4, seed=1).equal(gs.multinomial([1] * 9, 4, seed=1))
+
+
+def test_membership_is_answered_without_a_search():
+    p = gs.Permutation(10**12)
+    assert all(index in p for index in (0, 10**12 - 1, 3.0, torch.tensor(7)))
+    assert not any(other in p for other in (-1, 10**12, 2.5, "3", None, float("nan"), float("inf")))
+
+
 P = gs.Permutation(10)
 BAD = [
     (ValueError, "n must be at least 0, got -1", lambda: gs.randperm(-1)),
@@ -115,9 +176,15 @@ BAD = [
     (TypeError, "generator must be", lambda: gs.randperm(3, generator=5)),
     (ValueError, "dtype is torch.int32", lambda: gs.randperm(2**31 + 1, dtype=torch.int32)),
     (ValueError, "out is torch.int32", lambda: gs.Permutation(2**40).block(0, 1, out=torch.ones(1).int())),
-    (TypeError, "dtype must be", lambda: gs.randperm(3, dtype=torch.int16)),
+    (TypeError, "dtype must be", lambda: gs.randperm(3, dtype=torch.bool)),
+    (TypeError, "dtype must be", lambda: gs.randperm(3, dtype="int64")),
+    (ValueError, "layout must be", lambda: gs.randperm(3, layout=torch.sparse_coo)),
+    (TypeError, "requires_grad=True needs", lambda: gs.randperm(3, requires_grad=True)),
+    (ValueError, "not pinned", lambda: gs.randperm(3, out=torch.arange(3), pin_memory=True)),
+    (TypeError, "weights once", lambda: gs.multinomial([1], 1, input=[1])),
+    (TypeError, "num_samples", lambda: gs.multinomial(input=[1])),
     (ValueError, "dtype is torch.int32 but out", lambda: gs.randperm(1, dtype=torch.int32, out=torch.tensor([1]))),
-    (ValueError, "out must", lambda: gs.randperm(3, out=torch.tensor([1, 2]))),
+    (ValueError, "cannot grow", lambda: gs.randperm(3, out=torch.from_numpy(torch.arange(2).numpy()))),
     (ValueError, "out must", lambda: gs.randperm(3, out=torch.tensor([1]).expand(3))),
     (ValueError, "device='cuda:99' is absent", lambda: gs.randperm(3, device="cuda:99")),
     (ValueError, "device='cuda:99' is absent", lambda: gs.RandomSampler(3, device="cuda:99")),

@@ -78,8 +78,20 @@ def index_dtype(dtype: torch.dtype | None, out: torch.Tensor | None, bound: int)
         name, dtype = "the dtype of out", out.dtype
     if dtype is None or dtype is torch.int64:
         return torch.int64
-    if dtype is not torch.int32:
-        raise TypeError(f"{name} must be torch.int64 or torch.int32, got {dtype!r}")
-    if bound > 2**31:
-        raise ValueError(f"{name} is torch.int32, which holds indices below 2^31, but there are {bound} items")
+    if bound > (limit := _exact_below(name, dtype)):
+        shown = _LIMIT_NAMES.get(limit, limit)
+        raise ValueError(f"{name} is {dtype}, which holds indices below {shown} exactly, but there are {bound} items")
     return dtype
+
+
+def _exact_below(name: str, dtype: torch.dtype) -> int:
+    """The first whole number that a dtype cannot hold."""
+    try:
+        if not (dtype.is_floating_point or dtype.is_complex):
+            return torch.iinfo(dtype).max + 1
+        info = torch.finfo(dtype)
+        if info.min < 0:  # a dtype of exponents alone has no zero
+            return int(min(2 / info.eps, info.max)) + 1
+    except (AttributeError, TypeError, RuntimeError):
+        pass
+    raise TypeError(f"{name} must be a torch dtype of integers or floats, got {dtype!r}")

@@ -11,14 +11,21 @@ from . import checks
 _advancing = threading.Lock()  # threads that share a generator must not read the same offset
 
 
-def resolve(seed: int | None, generator: torch.Generator | None) -> int:
-    """The seed given, else one drawn from `generator`, else one drawn from torch's global CPU generator."""
+def check(seed: int | None, generator: torch.Generator | None) -> int | None:
+    """The seed as an int, if one was given. Nothing is drawn."""
     if seed is not None:
         if generator is not None:
             raise ValueError(f"got both seed={seed!r} and a generator: give only one")
         return checks.integer("seed", seed, 0, checks.MAX_SEED)
     if generator is not None and not isinstance(generator, torch.Generator):
         raise TypeError(f"generator must be a torch.Generator, got {generator!r}; pass an integer as seed=")
+    return None
+
+
+def resolve(seed: int | None, generator: torch.Generator | None) -> int:
+    """The seed given, else one drawn from `generator`, else one drawn from torch's global CPU generator."""
+    if (seed := check(seed, generator)) is not None:
+        return seed
     if generator is not None and generator.device.type == "cuda":
         return _from_cuda(generator)
     return _draw(generator)

@@ -65,7 +65,7 @@ def run(
 
 def empty(count: int, dtype: torch.dtype, device: torch.device | None) -> torch.Tensor:
     """A new result, on torch's default device if none is given."""
-    if count >= 2**22 and (device or torch.get_default_device()).type == "cpu":
+    if count >= 2**22 and dtype in (torch.int64, torch.int32) and (device or torch.get_default_device()).type == "cpu":
         # NumPy asks for huge pages. Faulting in small ones takes longer than computing the indices.
         return torch.from_numpy(np.empty(count, np.int64 if dtype is torch.int64 else np.int32))
     return torch.empty(count, dtype=dtype, device=device)

@@ -15,7 +15,7 @@ from ..devices.choice import Device, Target
 from ..orders.base import Kernels
 from ..orders.permutation import network
 from ..orders.weights import as_weights
-from .results import destination, refuse_unseeded_capture
+from .results import destination, fill, refuse_unseeded_capture
 
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -33,6 +33,9 @@ def randperm(
     device: Device | None = None,
     dtype: torch.dtype | None = None,
     out: torch.Tensor | None = None,
+    layout: torch.layout | None = torch.strided,
+    requires_grad: bool = False,
+    pin_memory: bool = False,
 ) -> torch.Tensor:
     """A random permutation of 0 to n - 1, the same on every device.
 
@@ -41,8 +44,11 @@ def randperm(
         seed: An integer from 0 to 2^64 - 1. It gives the same result on every device and in every release.
         generator: Gives the seed, and is advanced. With neither, torch's global generator does.
         device: Where it is computed and lands. By default that of `out` or `generator`, else torch's default.
-        dtype: torch.int64 or torch.int32.
-        out: The tensor to fill. One on the CPU, with a CUDA `device`, may be larger than the GPU's memory.
+        dtype: Any that holds every index exactly. By default, torch.int64.
+        out: The tensor to resize and fill. One on the CPU, with a CUDA `device`, may exceed the GPU's memory.
+        layout: Must be torch.strided.
+        requires_grad: Let autograd record operations on the result, which must then have a floating dtype.
+        pin_memory: Put the result in pinned host memory, wherever it is computed.
 
     Returns:
         A vector of the n indices.
@@ -51,17 +57,25 @@ def randperm(
         >>> gpusample.randperm(5, seed=7)
         tensor([1, 0, 2, 4, 3])
     """
-    n = checks.integer("n", n)
-    out, target = destination(n, n, device, dtype, out, getattr(generator, "device", None))
+    n, seed = checks.integer("n", n), seeds.check(seed, generator)
+    if layout is not torch.strided and layout is not None:
+        raise ValueError(f"layout must be torch.strided, got {layout}")
+    if requires_grad:
+        kind = checks.index_dtype(dtype, out, n)
+        if not (kind.is_floating_point or kind.is_complex):
+            raise TypeError(f"requires_grad=True needs a floating dtype, got {kind}")
+    out, target = destination(n, n, device, dtype, out, getattr(generator, "device", None), pin_memory)
     refuse_unseeded_capture(out, seed)
-    return dispatch.fill(permutation_job(n, seeds.resolve(seed, generator)), out, target)
+    fill(permutation_job(n, seeds.resolve(None, generator) if seed is None else seed), out, target)
+    return out.requires_grad_() if requires_grad else out
 
 
 def multinomial(
-    weights: Any,
-    num_samples: int,
+    weights: Any = None,
+    num_samples: int | None = None,
     replacement: bool = False,
     *,
+    input: Any = None,
     seed: int | None = None,
     generator: torch.Generator | None = None,
     device: Device | None = None,
@@ -74,11 +88,12 @@ def multinomial(
         weights: Up to 2^31 finite numbers, none negative: a list, an array, a pandas column or a tensor.
         num_samples: How many to draw. The first k do not depend on it.
         replacement: Whether an index may be drawn again.
+        input: torch's name for `weights`.
         seed: An integer from 0 to 2^64 - 1. It gives the same result on every device and in every release.
         generator: Gives the seed, and is advanced. With neither, torch's global generator does.
         device: Where they are computed and land. By default that of `out`, `weights` or `generator`.
-        dtype: torch.int64 or torch.int32.
-        out: The tensor to fill.
+        dtype: Any that holds every index exactly. By default, torch.int64.
+        out: The tensor to resize and fill.
 
     Returns:
         A vector of the indices, in the order drawn.
@@ -87,6 +102,9 @@ def multinomial(
         >>> sorted(gpusample.multinomial([0.1, 0.0, 0.9], 2, seed=7).tolist())
         [0, 2]
     """
+    if (weights is None) == (input is None):
+        raise TypeError("multinomial needs the weights once: as its first argument, as weights= or as input=")
+    weights, seed = input if weights is None else weights, seeds.check(seed, generator)
     count, replacement = checks.integer("num_samples", num_samples), checks.flag("replacement", replacement)
     hint = weights.device if isinstance(weights, torch.Tensor) else getattr(generator, "device", None)
     values = as_weights(weights)
@@ -98,7 +116,7 @@ def multinomial(
     def write(kernels: Kernels, out: torch.Tensor, first: int) -> None:
         order.fill(kernels, out, seed, Span(0, first, 1, count))
 
-    return dispatch.fill(Job.of(order, write), out, target)
+    return fill(Job.of(order, write), out, target)
 
 
 def _as_words(tensor: torch.Tensor) -> torch.Tensor:

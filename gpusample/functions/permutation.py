@@ -1,7 +1,7 @@
 """A permutation as an object that can be read anywhere."""
 
 from collections.abc import Iterator
-from typing import overload
+from typing import Any, overload
 
 import torch
 
@@ -13,7 +13,7 @@ from ..devices.choice import CPU, ON_CPU, Device, Target
 from ..orders.base import Kernels
 from ..orders.permutation import network
 from .draws import permutation_job
-from .results import destination
+from .results import destination, fill
 
 
 class Permutation:
@@ -42,6 +42,13 @@ class Permutation:
 
     def __repr__(self) -> str:
         return f"Permutation({self.n}, seed={self.seed}, epoch={self.epoch})"
+
+    def __contains__(self, index: Any) -> bool:
+        try:
+            whole = int(index)
+        except (TypeError, ValueError, OverflowError):
+            return False
+        return 0 <= whole < self.n and bool(whole == index)
 
     def __iter__(self) -> Iterator[int]:
         for block in dispatch.blocks(permutation_job(self.n, self.seed, self.epoch), self.n, ON_CPU, CPU):
@@ -77,8 +84,8 @@ class Permutation:
             count: How many.
             step: The distance between two. It may be negative.
             device: Where they are computed and land. By default that of `out`, else torch's default.
-            dtype: torch.int64 or torch.int32.
-            out: The tensor to fill.
+            dtype: Any that holds every index exactly. By default, torch.int64.
+            out: The tensor to fill: one of that size, or an empty one.
 
         Returns:
             A vector of `count` indices.
@@ -89,8 +96,10 @@ class Permutation:
         start = checks.integer("start", start, 0, self.n - (count > 0), IndexError)
         if count:
             checks.integer("start + (count - 1) * step", start + (count - 1) * step, 0, self.n - 1, IndexError)
+        if isinstance(out, torch.Tensor) and out.numel() and out.shape != (count,):
+            raise ValueError(f"out must be empty or hold {count} elements in one dimension, got {out.shape}")
         job = permutation_job(self.n, self.seed, self.epoch, start, step)
-        return dispatch.fill(job, *destination(count, self.n, device, dtype, out))
+        return fill(job, *destination(count, self.n, device, dtype, out))
 
     def take(self, positions: torch.Tensor) -> torch.Tensor:
         """The indices at any positions.

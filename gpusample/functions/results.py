@@ -4,8 +4,11 @@ import torch
 
 from ..basics import checks
 from ..compute import dispatch
+from ..compute.dispatch import Job
 from ..devices import choice, streams
 from ..devices.choice import Device, Target
+
+_WRITTEN = (torch.int64, torch.int32)  # by the kernels
 
 
 def destination(
@@ -15,17 +18,40 @@ def destination(
     dtype: torch.dtype | None,
     out: torch.Tensor | None,
     hint: torch.device | None = None,
+    pinned: bool = False,
 ) -> tuple[torch.Tensor, Target]:
     """The tensor for `count` indices below `bound`, and where to compute them, by torch's rules."""
     dtype = checks.index_dtype(dtype, out, bound)
     target = None if device is None else choice.target_for(device)
-    if out is None:
+    if out is None and pinned:
+        out = torch.empty(count, dtype=dtype, device=choice.CPU, pin_memory=True)
+    elif out is None:
         out = dispatch.empty(count, dtype, target.device if target else hint)
-    elif out.numel() == 0:
+    elif pinned and not out.is_pinned():
+        raise ValueError("got pin_memory=True and an out that is not pinned: give only one")
+    elif out.shape != (count,):
+        if out.untyped_storage().nbytes() < (out.storage_offset() + count) * out.itemsize:
+            _require_resizable(out, count)
         out.resize_(count)
-    elif out.shape != (count,) or (count > 1 and out.stride(0) == 0):
-        raise ValueError(f"out must be empty or hold {count} separate elements in one dimension, got {out.shape}")
+    elif count > 1 and out.stride(0) == 0:
+        raise ValueError(f"out must hold {count} separate elements, and is an expanded view of one")
     return out, target or Target(out.device)
+
+
+def _require_resizable(out: torch.Tensor, count: int) -> None:
+    """torch would raise only after changing the shape, and leave a tensor that reaches beyond its memory."""
+    if not out.untyped_storage().resizable():
+        raise ValueError(f"out must hold {count} elements, and has {out.numel()} in memory that cannot grow")
+
+
+def fill(job: Job, out: torch.Tensor, target: Target) -> torch.Tensor:
+    """Compute into a result of any dtype."""
+    if out.dtype in _WRITTEN:
+        return dispatch.fill(job, out, target)
+    for first in range(0, len(out), dispatch.BULK_BLOCK):
+        part = out[first : first + dispatch.BULK_BLOCK]
+        part.copy_(dispatch.fill(job, torch.empty(len(part), dtype=torch.int64, device=target.device), target, first))
+    return out
 
 
 def refuse_unseeded_capture(result: torch.Tensor, seed: int | None) -> None:
