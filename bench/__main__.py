@@ -16,11 +16,11 @@ JOBS = {
     job.__name__: job
     for job in (
         *(bulk.permutation, bulk.threads, bulk.slices, bulk.weighted, bulk.mixture),
-        *(loading.iteration, loading.loaders, loading.starts, loading.resume),
+        *(loading.iteration, loading.loaders, loading.edges, loading.starts, loading.resume),
         *(processes.cold, processes.memory, files.files),
     )
 }
-CPU_ONLY = ("threads", "resume", "memory")
+CPU_ONLY = ("threads", "edges", "resume", "memory")
 
 
 def main() -> None:

@@ -53,6 +53,28 @@ def _loaders(run: Run, device: torch.device, n: int) -> None:
     run.compare("TensorLoader epoch, batches of 1,024 x 32 floats", n, device, resident, peers, lambda seen: seen == n)
 
 
+def _seeded_samples(run: Run, n: int) -> None:
+    def epoch(loader: Iterable[Any]) -> Callable[[], int]:
+        return lambda: sum(map(len, loader))
+
+    items: Any = range(n)
+    ours, plain = (gs.DataLoader[int](items, 32, shuffle=True, seed=1, seed_samples=flag) for flag in (True, False))
+    job, limits = "DataLoader epoch with seed_samples, batches of 32 ints", {"without seed_samples": epoch(plain)}
+    run.compare(job, n, CPU, epoch(ours), {}, lambda seen: seen == n, limits)
+
+
+def _custom(run: Run, n: int) -> None:
+    theirs = data.RandomSampler(range(n))
+    ours, limits = gs.CustomSampler(theirs, seed=1), {"that sampler alone": lambda: last(theirs)}
+    run.compare("CustomSampler of torch's RandomSampler", n, CPU, lambda: last(ours), {}, lambda i: 0 <= i < n, limits)
+
+
+def edges(run: Run) -> None:
+    """What exactness costs."""
+    _seeded_samples(run, 10**4)
+    _custom(run, run.size(10**6))
+
+
 def loaders(run: Run) -> None:
     for device, n in run.cases(10**5 if run.quick else 10**6):
         _loaders(run, device, n)

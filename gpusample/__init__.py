@@ -6,25 +6,34 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .functions.draws import multinomial, randperm, shuffle_slice
     from .functions.permutation import Permutation
+    from .functions.split import random_split
     from .loaders.data import DataLoader
     from .loaders.tensor import TensorLoader
+    from .samplers.base import Sampler
     from .samplers.batch import BatchSampler
+    from .samplers.custom import CustomSampler
     from .samplers.mixture import MixtureSampler
-    from .samplers.uniform import DistributedSampler, RandomSampler
+    from .samplers.subset import SubsetRandomSampler
+    from .samplers.uniform import DistributedSampler, RandomSampler, SequentialSampler
     from .samplers.weighted import WeightedRandomSampler
 
 __version__ = "0.1.0"
 
 __all__ = [
     "BatchSampler",
+    "CustomSampler",
     "DataLoader",
     "DistributedSampler",
     "MixtureSampler",
     "Permutation",
     "RandomSampler",
+    "Sampler",
+    "SequentialSampler",
+    "SubsetRandomSampler",
     "TensorLoader",
     "WeightedRandomSampler",
     "multinomial",
+    "random_split",
     "randperm",
     "shuffle_slice",
 ]
@@ -32,14 +41,19 @@ __all__ = [
 # Names load on first use, so that `gpusample --help` does not wait for torch.
 _HOMES = {
     "BatchSampler": "samplers.batch",
+    "CustomSampler": "samplers.custom",
     "DataLoader": "loaders.data",
     "DistributedSampler": "samplers.uniform",
     "MixtureSampler": "samplers.mixture",
     "Permutation": "functions.permutation",
     "RandomSampler": "samplers.uniform",
+    "Sampler": "samplers.base",
+    "SequentialSampler": "samplers.uniform",
+    "SubsetRandomSampler": "samplers.subset",
     "TensorLoader": "loaders.tensor",
     "WeightedRandomSampler": "samplers.weighted",
     "multinomial": "functions.draws",
+    "random_split": "functions.split",
     "randperm": "functions.draws",
     "shuffle_slice": "functions.draws",
 }

@@ -89,6 +89,18 @@ def sliced(seed, length, size, outer=0, inner=False, start=0, step=1, modulus=0)
     return index
 
 
+def subset(seed, indices):
+    return lambda epoch, position: indices[permutation(len(indices), seed, epoch, position)]
+
+
+def split(n, seed, place):
+    return permutation(n, key("split", seed), 0, place)
+
+
+def sample_key(seed, epoch, position, place=0):
+    return key("sample", seed, epoch, position, place)
+
+
 def weights_hash(weights):
     return sum(word(bits_of(w), i) for i, w in enumerate(weights) if w) % B64
 

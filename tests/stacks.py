@@ -11,7 +11,7 @@ WORKERS = {"num_workers": 2, "prefetch_factor": 2}
 def bound_of(sampler):
     """The size of the dataset that the sampler was built for."""
     order = Reader(sampler).schedule.order
-    return order.dataset_size or order.bound or len(sampler) + 7
+    return order.dataset_size or order.bound or order.length + 7
 
 
 class Items:

@@ -170,8 +170,16 @@ X, S = torch.ones(3), gs.RandomSampler(3)
 BAD = [
     ("IterableDataset", lambda: gs.DataLoader(torch.utils.data.ChainDataset([]))),
     ("in_order", lambda: gs.DataLoader(X, in_order=False)),
-    ("sampler must be a gpusample", lambda: gs.DataLoader(X, sampler=[0, 1])),
-    ("batch_sampler must be", lambda: gs.DataLoader(X, batch_sampler=[[0, 1]])),
+    (r"write sampler=gpusample.CustomSampler\(sampler", lambda: gs.DataLoader(X, sampler=[0, 1])),
+    ("pass that as sampler=", lambda: gs.DataLoader(X, batch_sampler=S)),
+    ("num_replicas=2: give", lambda: gs.DataLoader(X, sampler=S, num_replicas=2)),
+    ("num_replicas=1: give", lambda: gs.TensorLoader(X, batch_size=1, sampler=S, num_replicas=1)),
+    ("pad=False: give", lambda: gs.DataLoader(X, batch_sampler=gs.BatchSampler(S, 1), pad=False)),
+    ("group must be", lambda: gs.DataLoader(X, group=3)),
+    (r"tensors\['b'\] has 2 rows", lambda: gs.TensorLoader({"a": X, "b": X[:2]}, batch_size=1)),
+    ("array of numbers", lambda: gs.TensorLoader(X.numpy().astype(str), batch_size=1)),
+    ("SubsetRandomSampler", lambda: gs.TensorLoader(gs.random_split(X, [1, 2])[0], batch_size=1)),
+    (r"write batch_sampler=gpusample.CustomSampler\(batch_sampler", lambda: gs.DataLoader(X, batch_sampler=[[0, 1]])),
     (
         "sampler must be a gpusample",
         lambda: gs.DataLoader(X, batch_sampler=torch.utils.data.BatchSampler([0], 1, False)),

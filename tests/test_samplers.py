@@ -29,7 +29,7 @@ def epochs(sampler, count):
 
 def test_it_is_a_distributed_sampler_of_python_ints(make):
     sampler = make(rank=1, num_replicas=4)
-    assert isinstance(sampler, torch.utils.data.DistributedSampler)
+    assert isinstance(sampler, torch.utils.data.DistributedSampler) and isinstance(sampler, gs.Sampler)
     assert (sampler.rank, sampler.num_replicas, sampler.num_samples, sampler.total_size) == (1, 4, 8, 32)
     assert (sampler.epoch, sampler.seed, sampler.drop_last, len(sampler)) == (0, 1, False, 8)
     assert {type(index) for index in sampler} == {int}
@@ -81,6 +81,7 @@ def test_indices_are_the_whole_epoch_and_move_nothing(make):
     state, whole = sampler.state_dict(), list(expected)
     assert (sampler.indices().tolist(), sampler.indices(6, 2).tolist()) == (whole, whole[6:])
     assert (sampler.state_dict(), len(sampler), list(sampler)) == (state, 8, whole[2:])
+    assert make(rank=3, num_replicas=4).indices(1, 5, epoch=2).tolist() == whole[1:6]
 
 
 @pytest.mark.parametrize("stop", [0, 1, 14, 15])
@@ -164,6 +165,21 @@ def test_threads_may_use_separate_samplers(make):
     with ThreadPoolExecutor(4) as pool:
         found = list(pool.map(lambda seed: take(make(seed, endless=True, block_size=64), 3000), range(8)))
     assert found == [take(make(seed, endless=True), 3000) for seed in range(8)]
+
+
+def test_a_class_written_for_torchs_base_is_a_plain_sampler_that_trainers_will_shard():
+    class Mine(gs.Sampler[int]):
+        def __init__(self):
+            super().__init__()
+            self.epoch, self.shuffle = 3, True
+
+        def __iter__(self):
+            return iter([self.epoch, 1])
+
+    assert not isinstance(Mine(), torch.utils.data.DistributedSampler)
+    assert torch.cat(list(torch.utils.data.DataLoader(range(5), sampler=Mine()))).tolist() == [3, 1]
+    with pytest.raises(TypeError, match="CustomSampler"):
+        gs.Sampler(range(5))
 
 
 def test_epoch_zero_is_the_matching_function():

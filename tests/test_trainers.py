@@ -29,6 +29,20 @@ def test_a_distributed_checkpoint_moves_from_two_ranks_to_three_to_one(tmp_path)
     assert steps == [step.tolist() for step in gs.randperm(100, seed=2**64 - 1).split(12)]
 
 
+def test_augmented_inputs_are_bit_identical_after_kills_on_other_ranks_and_workers(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(JOBS)
+    from augmented import Augmented
+
+    loader = gs.DataLoader(Augmented(), 12, shuffle=True, seed=7, seed_samples=True)
+    expected = [batch for _ in range(3) for batch in loader]
+    for ranks, workers, steps in [(2, 2, 3), (3, 0, 6), (1, 1, 99)]:
+        run = torchrun(ranks, JOBS / "killed.py", steps, JOBS / "augmented.py", tmp_path, workers, check=steps == 99)
+        assert steps == 99 or "SIGKILL" in run.stderr, run.stderr[-4000:]
+    steps = {2: range(3), 3: range(2, 8), 1: range(6, 12)}
+    logged = {path.name: torch.load(path).tolist() for path in tmp_path.glob("step*")}
+    assert logged == {f"step{step}-world{world}": expected[step].tolist() for world in steps for step in steps[world]}
+
+
 def weights(run):
     return json.loads(re.search(r"weights: (.*)", run.stdout)[1])
 

@@ -1,26 +1,49 @@
 """The sampler that a loader's arguments ask for."""
 
-from collections.abc import Sized
-from typing import Any
+from collections.abc import Mapping, Sized
+from typing import Any, NamedTuple
 
 import torch
 
-from ..basics import callers
-from ..samplers.base import Resumable, Sampler
+from ..basics import callers, checks
+from ..samplers.base import Resumable
 from ..samplers.batch import BatchSampler
 from ..samplers.iteration import refuse_override
 from ..samplers.reader import Reader
 from ..samplers.uniform import RandomSampler
+from .converted import MATCHES, converted, converted_batches
 
 
-def _refusal(name: str, wanted: str, given: object) -> TypeError:
+class Wishes(NamedTuple):
+    """A loader's arguments that concern its sampler."""
+
+    shuffle: bool | None
+    generator: torch.Generator | None
+    seed: int | None
+    rank: int | None
+    num_replicas: int | None
+    group: Any
+    pad: bool
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        """Those that were given, as every sampler takes them."""
+        given = {name: getattr(self, name) for name in ("seed", "rank", "num_replicas", "group")}
+        given["pad"] = None if checks.flag("pad", self.pad) else False
+        return {name: value for name, value in given.items() if value is not None}
+
+
+def _refusal(name: str, given: object) -> TypeError:
     kind = f"{type(given).__module__}.{type(given).__name__}"
-    return TypeError(f"{name} must be {wanted}, got {kind}: no other can be resumed exactly")
+    return TypeError(
+        f"{name} must be a gpusample sampler or one of torch's own, got {kind}. To shard it and resume it exactly, "
+        f"write {name}=gpusample.CustomSampler({name}, seed=0)"
+    )
 
 
 def checked_sampler(sampler: Any) -> Any:
     if not isinstance(sampler, Resumable):
-        raise _refusal("sampler", "a gpusample sampler", sampler)
+        raise _refusal("sampler", sampler)
     refuse_override(sampler)
     return sampler
 
@@ -29,32 +52,48 @@ def checked_batches(batches: Any) -> Any:
     """torch's own `BatchSampler` will do, and so will a sampler whose items are batches."""
     if isinstance(batches, BatchSampler) or type(batches) is torch.utils.data.BatchSampler:
         checked_sampler(batches.sampler)
-    elif not (isinstance(batches, Resumable) and Reader(batches).schedule.order.numbered):
-        raise _refusal("batch_sampler", "a gpusample.BatchSampler", batches)
+    elif not isinstance(batches, Resumable):
+        raise _refusal("batch_sampler", batches)
+    elif not Reader(batches).schedule.order.numbered:
+        raise TypeError(f"batch_sampler must be batches, not a {type(batches).__name__}: pass that as sampler=")
     refuse_override(batches)
     return batches
 
 
-def refuse_conflicts(shuffle: bool | None, seed: int | None) -> None:
-    """For a loader that was given its sampler."""
-    if shuffle:
+def _refuse_conflicts(source: Any, wishes: Wishes) -> None:
+    schedule = Reader(source).schedule
+    its_own = schedule.ranks.given | {"pad": schedule.pad}
+    for name, value in wishes.keywords.items():
+        if value != its_own.get(name):
+            raise ValueError(f"got both a sampler and {name}={value}: give the {name} argument to the sampler")
+
+
+def _refuse_shuffle(wishes: Wishes) -> None:
+    if wishes.shuffle:
         raise ValueError("got both a sampler and shuffle=True: the sampler alone decides the order")
-    if seed is not None:
-        raise ValueError(f"got both a sampler and seed={seed}: give the seed to the sampler")
 
 
-def choose_sampler(
-    data: Sized | int, sampler: Any, shuffle: bool | None, seed: int | None, generator: torch.Generator | None = None
-) -> Sampler:
+def choose_sampler(data: Sized | int, sampler: Any, wishes: Wishes) -> Any:
     if sampler is None:
-        return RandomSampler(data, shuffle=bool(shuffle), seed=seed, generator=generator if seed is None else None)
-    checked_sampler(sampler)
-    refuse_conflicts(shuffle, seed)
+        generator = wishes.generator if wishes.seed is None else None
+        return RandomSampler(data, shuffle=bool(wishes.shuffle), generator=generator, **wishes.keywords)
+    _refuse_shuffle(wishes)
+    if type(sampler) in MATCHES:
+        return converted(sampler, wishes.keywords, wishes.generator)
+    _refuse_conflicts(checked_sampler(sampler), wishes)
     return sampler
 
 
+def choose_batches(batches: Any, wishes: Wishes) -> Any:
+    _refuse_shuffle(wishes)
+    if type(batches) is torch.utils.data.BatchSampler and type(batches.sampler) in MATCHES:
+        return converted_batches(batches, converted(batches.sampler, wishes.keywords, wishes.generator))
+    _refuse_conflicts(checked_batches(batches), wishes)
+    return batches
+
+
 class SizeCheck:
-    """Warns, once for each size, of a sampler that was built for another dataset."""
+    """Refuses given indices outside the dataset. Warns, once for each size, of a sampler built for another."""
 
     _seen: tuple[int, int] | None = None
 
@@ -64,6 +103,8 @@ class SizeCheck:
             size = len(dataset)
         except (TypeError, NotImplementedError):
             return
+        if not isinstance(dataset, Mapping):  # whose keys may be any numbers
+            reader.schedule.order.confine(size)
         if expected is not None and expected != size and self._seen != (expected, size):
             self._seen = expected, size
             harm = f"the last {size - expected} are never drawn" if expected < size else "it will draw outside it"

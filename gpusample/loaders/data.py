@@ -1,21 +1,29 @@
 """torch's DataLoader, with an exact state."""
 
-from collections.abc import Callable, Iterator
+import copy
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import torch
 
-from ..basics import callers
-from ..samplers.attributes import Fixed
+from ..basics import callers, checks, seeds
+from ..samplers.attributes import argument
 from ..samplers.base import SharesState
 from ..samplers.reader import Reader
-from .arguments import SizeCheck, checked_batches, checked_sampler, choose_sampler, refuse_conflicts
+from . import seeding
+from .arguments import SizeCheck, Wishes, checked_batches, checked_sampler, choose_batches, choose_sampler
 from .delivery import Delivery
 from .workers import Plan, TorchSupply
 
 Item = TypeVar("Item", covariant=True)
 
 _ANY_ORDER = "in_order=False delivers batches in any order, so no position describes what was seen"
+
+
+def _as_batch(item: Any) -> Any:
+    if not isinstance(item, list | tuple):
+        raise TypeError(f"batch_sampler must give batches, and gave {item!r:.60}: pass it as sampler= instead")
+    return item
 
 
 class DataLoader(SharesState, torch.utils.data.DataLoader[Item]):
@@ -28,8 +36,9 @@ class DataLoader(SharesState, torch.utils.data.DataLoader[Item]):
         dataset: Anything that can be indexed. An `IterableDataset` is refused.
         batch_size: The samples in each of this rank's batches, or None to leave them single.
         shuffle: Shuffle anew each epoch. It cannot go with a sampler.
-        sampler: A gpusample sampler.
-        batch_sampler: A batch sampler of one, in place of `batch_size`, `shuffle`, `sampler` and `drop_last`.
+        sampler: A gpusample sampler, or one of torch's five, which is replaced by the matching one here.
+        batch_sampler: A `BatchSampler` of one, or a `CustomSampler` of batches. It takes the place of `batch_size`,
+            `shuffle`, `sampler` and `drop_last`.
         num_workers: The processes that load batches. With 0, this one does.
         collate_fn: Makes a batch from a list of samples.
         pin_memory: Put batches in pinned memory.
@@ -43,6 +52,13 @@ class DataLoader(SharesState, torch.utils.data.DataLoader[Item]):
         pin_memory_device: As in torch, where it is deprecated.
         in_order: Must be True.
         seed: Seeds the shuffle. On several ranks it, or `generator`, is needed.
+        rank: This process's rank. By default, its rank in `group`.
+        num_replicas: The number of ranks that share an epoch. By default, the size of `group`; 1 reads everything.
+        group: The process group that shares an epoch. By default the whole world, or one process if there is none.
+        pad: If the ranks do not divide an epoch, repeat its start, so that all get as many samples. Like the four
+            above, it is for a sampler that the loader makes: a gpusample sampler takes its own.
+        seed_samples: Before each sample is fetched, seed the global CPU generators of torch, NumPy and `random` from
+            the sampler's seed, the epoch and the sample's position. Random augmentation then resumes exactly.
 
     Example:
         >>> loader = gpusample.DataLoader(range(6), batch_size=2, shuffle=True, seed=7)
@@ -50,7 +66,7 @@ class DataLoader(SharesState, torch.utils.data.DataLoader[Item]):
         [2, 4, 6]
     """
 
-    shuffle = Fixed("Make a new one with shuffle=")
+    shuffle, seed_samples = argument("shuffle"), argument("seed_samples")
 
     def __init__(
         self,
@@ -73,20 +89,30 @@ class DataLoader(SharesState, torch.utils.data.DataLoader[Item]):
         pin_memory_device: str = "",
         in_order: bool = True,
         seed: int | None = None,
+        rank: int | None = None,
+        num_replicas: int | None = None,
+        group: Any = None,
+        pad: bool = True,
+        seed_samples: bool = False,
     ) -> None:
         if isinstance(dataset, torch.utils.data.IterableDataset):
             raise TypeError("dataset is an IterableDataset, which has no indices to resume: use torch's DataLoader")
         if not in_order:
             raise ValueError(_ANY_ORDER)
+        self.seed_samples = checks.flag("seed_samples", seed_samples)
+        if seed_samples and generator is not None and not shuffle and seed is sampler is batch_sampler is None:
+            seed = seeds.resolve(None, generator)  # which a sampler that does not shuffle would not ask for
+        wishes = Wishes(shuffle, generator, seed, rank, num_replicas, group, pad)
         # To predict, Lightning rebuilds a loader around a recorder of batches, which it must be left to iterate.
         recorded = getattr(batch_sampler, "_batch_sampler", None)
         if recorded is not None:
             source = checked_batches(recorded)
-        elif batch_sampler is not None or (batch_size is None and isinstance(sampler, torch.utils.data.BatchSampler)):
-            source = checked_batches(sampler if batch_sampler is None else batch_sampler)
-            refuse_conflicts(shuffle, seed)
+        elif batch_sampler is not None:
+            source = batch_sampler = choose_batches(batch_sampler, wishes)
+        elif batch_size is None and isinstance(sampler, torch.utils.data.BatchSampler):
+            source = sampler = choose_batches(sampler, wishes)
         else:
-            source = sampler = choose_sampler(dataset, sampler, shuffle, seed, generator)
+            source = sampler = choose_sampler(dataset, sampler, wishes)
         super().__init__(
             dataset, batch_size, False, sampler, batch_sampler, num_workers, collate_fn, pin_memory, drop_last, timeout,
             worker_init_fn, multiprocessing_context, generator, prefetch_factor=prefetch_factor,
@@ -110,6 +136,19 @@ class DataLoader(SharesState, torch.utils.data.DataLoader[Item]):
     def _index_sampler(self) -> Any:
         return self.batch_sampler if self._plan is None else self._plan
 
+    def _requests(self, reader: Reader, items: Iterable[Any]) -> Iterator[Any]:
+        """What the dataset is asked for."""
+        if self._auto_collation and not reader.batched:
+            items = map(_as_batch, items)
+        return seeding.tickets(reader, items, self._auto_collation) if self.seed_samples else iter(items)
+
+    def _get_iterator(self) -> Any:
+        if not self.seed_samples:
+            return super()._get_iterator()
+        twin, seeded = copy.copy(self), seeding.Seeded(self)
+        vars(twin).update(dataset=seeded, collate_fn=seeding.unchanged, worker_init_fn=seeded.start_worker)
+        return torch.utils.data.DataLoader._get_iterator(twin)
+
     def _supply(self, reader: Reader) -> TorchSupply:
         if reader.schedule.endless and callers.called_from("_PrefetchDataFetcher."):
             raise RuntimeError(
@@ -117,11 +156,19 @@ class DataLoader(SharesState, torch.utils.data.DataLoader[Item]):
                 "give the sampler epoch_size= instead of endless=True"
             )
         assert self._plan is not None
-        return TorchSupply(self, self._plan, reader.items())
+        return TorchSupply(self, self._plan, self._requests(reader, reader.items()))
+
+    def _recorded(self) -> Iterator[Any]:
+        if not self.seed_samples:
+            return super().__iter__()
+        recorder: Any = self.batch_sampler
+        twin, plan = copy.copy(self), Plan(self._source)
+        twin._plan, plan.indices = plan, seeding.tickets(Reader(self._source), recorder, True)
+        return torch.utils.data.DataLoader.__iter__(twin)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         if self._plan is None:
-            return super().__iter__()
+            return self._recorded()
         if isinstance(self._source, torch.utils.data.BatchSampler):
             checked_sampler(self._source.sampler)  # which may have been assigned since
         reader = Reader(self._source, self)

@@ -1,29 +1,70 @@
 """Batches of tensors that are already on their device."""
 
-from collections.abc import Iterator, Sequence
+import warnings
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
+from torch.utils.data import Subset, TensorDataset
 
 from ..samplers.attributes import Fixed, Setting
-from ..samplers.base import Sampler, SharesState
+from ..samplers.base import SharesState
 from ..samplers.batch import BatchSampler
 from ..samplers.reader import Reader
-from .arguments import SizeCheck, choose_sampler
+from .arguments import SizeCheck, Wishes, choose_sampler
 from .delivery import Delivery
 
+Tensors = tuple[torch.Tensor, ...] | dict[Any, torch.Tensor]
 
-def _checked(tensors: Sequence[Any]) -> tuple[torch.Tensor, ...]:
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}  # torch gathers only these
+
+
+def _as_tensor(name: str, value: Any) -> torch.Tensor:
+    if isinstance(value, np.ndarray) and not isinstance(value, np.ma.MaskedArray) and value.dtype.kind in "biufc":
+        if not value.dtype.isnative or any(stride < 0 or stride % value.itemsize for stride in value.strides):
+            value = np.ascontiguousarray(value, value.dtype.newbyteorder("="))
+        with warnings.catch_warnings(action="ignore"):  # that it is read-only: it is only read
+            value = torch.from_numpy(value)
+    if isinstance(value, Subset):
+        raise TypeError(f"{name} is a Subset: pass its dataset, and sampler=SubsetRandomSampler(subset.indices)")
+    if not isinstance(value, torch.Tensor) or value.ndim == 0:
+        raise TypeError(f"{name} must be a tensor or an array of numbers, with rows, got {value!r:.60}")
+    return value
+
+
+def _unpacked(arguments: tuple[Any, ...]) -> Any:
+    only = arguments[0] if len(arguments) == 1 else None
+    if not isinstance(only, TensorDataset):
+        return only if isinstance(only, Mapping) else arguments
+    if type(only).__getitem__ is not TensorDataset.__getitem__:
+        raise TypeError(f"{type(only).__name__} overrides __getitem__, which would be bypassed: use a DataLoader")
+    return only.tensors
+
+
+def _checked(given: Any) -> Tensors:
+    """Arrays become tensors on the same memory."""
+    pairs = given.items() if isinstance(given, Mapping) else enumerate(given)
+    tensors = {key: _as_tensor(f"tensors[{key!r}]", value) for key, value in pairs}
     if not tensors:
         raise ValueError("tensors is empty: give at least one")
-    for i, tensor in enumerate(tensors):
-        if not isinstance(tensor, torch.Tensor) or tensor.ndim == 0:
-            raise TypeError(f"tensors[{i}] must be a tensor with at least one dimension, got {tensor!r:.60}")
-        if len(tensor) != len(tensors[0]):
-            raise ValueError(f"tensors[{i}] has {len(tensor)} rows, but tensors[0] has {len(tensors[0])}")
-        if tensor.device != tensors[0].device:
-            raise ValueError(f"tensors[{i}] is on {tensor.device}, but tensors[0] is on {tensors[0].device}")
-    return tuple(tensors)
+    name, first = next(iter(tensors.items()))
+    for key, tensor in tensors.items():
+        if len(tensor) != len(first):
+            raise ValueError(f"tensors[{key!r}] has {len(tensor)} rows, but tensors[{name!r}] has {len(first)}")
+        if tensor.device != first.device:
+            raise ValueError(f"tensors[{key!r}] is on {tensor.device}, but tensors[{name!r}] is on {first.device}")
+    return tensors if isinstance(given, Mapping) else tuple(tensors.values())
+
+
+def _values(tensors: Tensors) -> tuple[torch.Tensor, ...]:
+    return tuple(tensors.values()) if isinstance(tensors, dict) else tensors
+
+
+def _rows(tensor: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
+    if signed := _SIGNED.get(tensor.dtype):
+        return tensor.view(signed).index_select(0, indices).view(tensor.dtype)
+    return tensor.index_select(0, indices)
 
 
 class _Gather:
@@ -31,15 +72,16 @@ class _Gather:
 
     usable, skipped = True, False
 
-    def __init__(self, tensors: tuple[torch.Tensor, ...], batches: Iterator[torch.Tensor]) -> None:
-        self._tensors, self._batches = tensors, batches
+    def __init__(self, tensors: Tensors, reader: Reader) -> None:
+        self._tensors, self._keys = _values(tensors), tuple(tensors) if isinstance(tensors, dict) else None
+        self._batches = reader.items(self._tensors[0].device, self._tensors)
 
-    def __next__(self) -> tuple[torch.Tensor, ...]:
+    def __next__(self) -> Tensors:
         self.usable = False  # until the end: after any error, such as a full GPU, the same batch is gathered anew
         indices = next(self._batches)
-        batch = tuple([tensor.index_select(0, indices) for tensor in self._tensors])
+        rows = [_rows(tensor, indices) for tensor in self._tensors]
         self.usable = True
-        return batch
+        return tuple(rows) if self._keys is None else dict(zip(self._keys, rows, strict=True))
 
     def close(self) -> None:
         self._batches = iter(())
@@ -54,17 +96,23 @@ def _of_batches(name: str) -> Setting:
 
 
 class TensorLoader(SharesState):
-    """Yields a tuple with the same rows of each tensor. Indices are made and rows gathered on the tensors' device.
+    """Yields the same rows of each tensor. Indices are made and rows gathered on the tensors' device.
 
     It shards itself, shuffled or not, and resumes exactly.
 
     Args:
-        tensors: One or more, on one device, with as many rows each.
+        tensors: Tensors or NumPy arrays, on one device, with as many rows each; or one dict or `TensorDataset` of
+            them. A batch is a tuple of tensors, or for a dict a dict.
         batch_size: The rows in each of this rank's batches.
-        sampler: A gpusample sampler.
+        sampler: A gpusample sampler, or one of torch's five, which is replaced by the matching one here.
         shuffle: Shuffle anew each epoch. It cannot go with a sampler.
         drop_last: Leave out a short last batch.
         seed: Seeds the shuffle. On several ranks it is needed.
+        rank: This process's rank. By default, its rank in `group`.
+        num_replicas: The number of ranks that share an epoch. By default, the size of `group`; 1 reads everything.
+        group: The process group that shares an epoch. By default the whole world, or one process if there is none.
+        pad: If the ranks do not divide an epoch, repeat its start, so that all get as many samples. Like the four
+            above, it is for a sampler that the loader makes: a gpusample sampler takes its own.
 
     Example:
         >>> loader = gpusample.TensorLoader(torch.ones(5, 3), torch.arange(5), batch_size=4)
@@ -77,19 +125,26 @@ class TensorLoader(SharesState):
 
     def __init__(
         self,
-        *tensors: torch.Tensor,
+        *tensors: Any,
         batch_size: int,
-        sampler: Sampler | None = None,
+        sampler: Any = None,
         shuffle: bool = False,
         drop_last: bool = False,
         seed: int | None = None,
+        rank: int | None = None,
+        num_replicas: int | None = None,
+        group: Any = None,
+        pad: bool = True,
     ) -> None:
-        self.tensors, self._check_size = _checked(tensors), SizeCheck()
-        self._source = BatchSampler(choose_sampler(len(tensors[0]), sampler, shuffle, seed), batch_size, drop_last)
+        self.tensors, self._check_size = _checked(_unpacked(tensors)), SizeCheck()
+        wishes = Wishes(shuffle, None, seed, rank, num_replicas, group, pad)
+        sampler = choose_sampler(len(_values(self.tensors)[0]), sampler, wishes)
+        self._source = BatchSampler(sampler, batch_size, drop_last)
         self._reader()
 
     def _reader(self) -> Reader:
-        reader, first = Reader(self._source, self), _checked(self.tensors)[0]
+        reader, first = Reader(self._source, self), _values(_checked(self.tensors))[0]
+        reader.schedule.order.confine(len(first))
         if (bound := reader.schedule.order.bound) > len(first):
             raise ValueError(f"sampler draws from {bound} items, but the tensors have {len(first)} rows")
         self._check_size(reader, first)
@@ -99,8 +154,7 @@ class TensorLoader(SharesState):
         return len(self._source)
 
     def _supply(self, reader: Reader) -> _Gather:
-        tensors = tuple(self.tensors)
-        return _Gather(tensors, reader.items(tensors[0].device, tensors))
+        return _Gather(_checked(self.tensors), reader)
 
-    def __iter__(self) -> Iterator[tuple[torch.Tensor, ...]]:
+    def __iter__(self) -> Iterator[Any]:
         return Delivery(self._reader(), self._supply, self)

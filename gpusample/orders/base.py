@@ -57,6 +57,16 @@ class Order(ABC):
         """What one iteration reads. An order that rests on something changeable fixes it here."""
         return self
 
+    def hold(self, seed: int, epoch: int) -> None:
+        """An iteration of this epoch begins. An order that remembers only a few epochs must not forget that one."""
+        for part in self.parts:
+            part.hold(seed, epoch)
+
+    def confine(self, size: int) -> None:
+        """Raise, now or when it is reached, at an index that a user gave and that a dataset of this size lacks."""
+        for part in self.parts:
+            part.confine(size)
+
     def description_at(self, seed: int, epoch: int, position: int) -> str:
         """What a state says of the order, at a position inside an epoch."""
         return self.description

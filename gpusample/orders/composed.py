@@ -42,6 +42,9 @@ class Recut(Reading):
         epoch, start = self._start(span.epoch)
         self.source.fill(kernels, out, seed, self.source.span(epoch, start + span.start, span.step))
 
+    def hold(self, seed: int, epoch: int) -> None:
+        self.source.hold(seed, self._start(epoch)[0])
+
     def decode(self, numbers: np.ndarray, seed: int, epoch: int) -> list[Any]:
         return self.source.decode(numbers, seed, self._start(epoch)[0])
 

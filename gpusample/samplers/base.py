@@ -1,6 +1,7 @@
 """What every sampler offers its users."""
 
 import textwrap
+import types
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -10,11 +11,10 @@ from ..basics import checks
 from ..compute import dispatch
 from ..devices import choice
 from ..devices.choice import Device
-from . import collectives, state
+from . import collectives, pieces, state
 from .attributes import Fixed, Setting, argument
 from .cursor import Point
 from .iteration import Iterated
-from .reader import Reader
 from .schedule import Schedule, Scheduled, schedule_of
 from .state import State
 
@@ -51,6 +51,14 @@ def _flag(name: str, doc: str) -> Setting:
     )
 
 
+class _Layout:
+    """Python only exchanges a class's bases for others whose instances are laid out alike."""
+
+
+class _Plain(_Layout, torch.utils.data.Sampler[Any]):
+    """What a user's own sampler class derives from, when it names `Sampler` as its base."""
+
+
 class Resumable(Iterated):
     """A sampler with a state."""
 
@@ -78,6 +86,12 @@ class Sampler(Resumable, torch.utils.data.DistributedSampler[int]):
 
     An epoch is one sequence for all ranks, and rank r of W reads every W-th position of it from r on. This derives
     from torch's `DistributedSampler` so that trainers know not to shard it again.
+
+    A class of your own that derives directly from this one becomes a plain torch `Sampler`, since its own `__iter__`
+    neither shards nor resumes. `CustomSampler` gives it both.
+
+    Args:
+        schedule: What gpusample's own samplers build from their arguments.
 
     Example:
         >>> sampler = gpusample.RandomSampler(10, seed=7)
@@ -107,7 +121,16 @@ class Sampler(Resumable, torch.utils.data.DistributedSampler[int]):
     generator = Fixed("A generator only gives the seed, at construction. Assign seed, or call set_epoch")
     weights = Fixed("Make a new one with other weights")
 
+    __class_getitem__ = classmethod(types.GenericAlias)  # type: ignore[var-annotated]
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        if Sampler in cls.__bases__ and not cls.__module__.startswith("gpusample."):
+            cls.__bases__ = tuple(_Plain if base is Sampler else base for base in cls.__bases__)
+
     def __init__(self, schedule: Schedule) -> None:
+        if not isinstance(schedule, Schedule):
+            raise TypeError("gpusample.Sampler is only a base: for an order of your own, use gpusample.CustomSampler")
         self.__dict__["shuffle"] = schedule.order.random
         self._schedule = schedule
 
@@ -165,27 +188,33 @@ class Sampler(Resumable, torch.utils.data.DistributedSampler[int]):
         position = checks.integer("position", position, 0, checks.MAX_ITEMS if length is None else length)
         self._schedule.go_to(self.epoch, position)
 
-    def indices(self, start: int = 0, count: int | None = None, *, device: Device | None = None) -> torch.Tensor:
-        """This rank's samples of the whole current epoch. It moves nothing.
+    def indices(
+        self, start: int = 0, count: int | None = None, *, epoch: int | None = None, device: Device | None = None
+    ) -> torch.Tensor:
+        """This rank's samples of a whole epoch. It moves nothing.
 
         Args:
-            start: How many of them to skip.
+            start: How many of them to skip. For a `CustomSampler` of batches, this and `count` count batches.
             count: How many to give. By default, all the rest.
+            epoch: By default, the current one.
             device: Where they are computed and land. By default, as the sampler's `device` says.
 
         Returns:
-            An int64 tensor.
+            An int64 vector.
         """
         schedule = self._schedule
-        shard = schedule.shard(Point(self.epoch, 0), schedule.order)
+        shard = schedule.shard(Point(self.epoch if epoch is None else checks.integer("epoch", epoch), 0))
         limit = checks.MAX_ITEMS // shard.world if shard.count is None else shard.count
         start = checks.integer("start", start, 0, limit, IndexError)
         if count is None and shard.count is None:
             raise ValueError("count is needed, because this sampler is endless")
         count = limit - start if count is None else checks.integer("count", count, 0, limit - start, IndexError)
         target = None if device is None else choice.target_for(device)
-        out = dispatch.empty(count, torch.int64, target.device if target else schedule.placement.landing())
-        return Reader(self).read(out, start, target)
+        landing = target.device if target else schedule.placement.landing()
+        if shard.order.numbered:
+            return pieces.flattened(pieces.objects(schedule, shard, start, count)).to(landing)
+        out = dispatch.empty(count, torch.int64, landing)
+        return dispatch.fill(shard.job, out, target or schedule.target(shard.order), start)
 
 
 class SharesState(Scheduled):

@@ -57,8 +57,9 @@ class BatchSampler(SharesState, Iterated, torch.utils.data.BatchSampler):
     def sampler(self, sampler: Sampler) -> None:
         if not isinstance(sampler, Sampler):
             raise TypeError(
-                f"sampler must be a gpusample sampler, got {type(sampler).__module__}.{type(sampler).__name__}. If "
-                "Lightning put that one in, use gpusample.DataLoader or Trainer(use_distributed_sampler=False)"
+                f"sampler must be a gpusample sampler, got {type(sampler).__module__}.{type(sampler).__name__}. Wrap "
+                "it: gpusample.CustomSampler(sampler, seed=0). If Lightning put that one in, use gpusample.DataLoader "
+                "or Trainer(use_distributed_sampler=False)"
             )
         refuse_override(sampler)
         self._source = sampler

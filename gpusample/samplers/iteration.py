@@ -59,5 +59,5 @@ def refuse_override(source: object) -> None:
     if isinstance(source, Iterated) and type(source).__iter__ is not Iterated.__iter__:
         raise TypeError(
             f"{type(source).__name__} overrides __iter__, which gpusample would bypass here, since it reads samplers "
-            "by position. Use torch's DataLoader and BatchSampler, which call it"
+            "by position. Give it num_replicas=1 and wrap it in gpusample.CustomSampler, or use torch's DataLoader"
         )

@@ -27,6 +27,17 @@ def as_indices(items: list[Any]) -> torch.Tensor:
         raise TypeError(f"an array or tensor needs a sampler of integers, and this one gave {other!r:.60}") from None
 
 
+def flattened(items: list[Any]) -> torch.Tensor:
+    """Indices, or batches of them end to end."""
+    return as_indices([index for item in items for index in (item if isinstance(item, list) else [item])])
+
+
+def objects(schedule: Schedule, shard: Shard, first: int, count: int) -> list[Any]:
+    """Some of a shard's items, as a loop would get them."""
+    numbers = torch.empty(count, dtype=torch.int64, device=CPU)
+    return shard.decode(dispatch.fill(shard.job, numbers, schedule.target(shard.order), first).numpy())
+
+
 def _blocks(
     schedule: Schedule, shard: Shard, total: int | None, landing: torch.device, unit: int
 ) -> Iterator[torch.Tensor]:

@@ -29,6 +29,8 @@ class Placement:
 
     def target(self, order: Order, length: int | None, landing: torch.device = CPU) -> Target:
         """Where to compute an epoch of `length` samples that are wanted on `landing`. "auto" never starts CUDA."""
+        if order.numbered and not order.families:  # its items are on the host
+            return ON_CPU
         if self._named is not None:
             return ON_CPU if self._named.type == "cuda" and choice.cuda_obstacle() else Target(self.landing())
         if not torch.cuda.is_initialized() or choice.mode() == "cpu":

@@ -29,6 +29,10 @@ class Ranks:
             raise TypeError(f"group must be a process group that this rank belongs to, got {group!r}")
         self._group = group
 
+    @property
+    def given(self) -> dict[str, Any]:
+        return {"rank": self._rank, "num_replicas": self.given_world, "group": self._group}
+
     def __reduce__(self) -> tuple[Any, ...]:
         """A process group cannot be pickled, so its numbers travel."""
         return Ranks, (self._rank, self.given_world) if self._group is None else self.resolve()
@@ -60,8 +64,15 @@ class Stride(NamedTuple):
     start: int
     step: int
 
+    @property
+    def given(self) -> dict[str, Any]:
+        return {"rank": self.start, "num_replicas": self.step, "group": None}
+
     def resolve(self, iterating: bool = False) -> tuple[int, int]:
         return self
+
+
+WHOLE = Stride(0, 1)
 
 
 def refuse_second_sharding() -> None:

@@ -53,6 +53,7 @@ class Reader:
         """Call before each item. True if `items` must be called anew: at the start, and after a load or a change."""
         cursor, batches, self._failed = self._cursor, self._batches, False
         if cursor is None or not (cursor.running or cursor.ended):
+            self.schedule.refresh()
             self._cursor = self.schedule.begin(self._batching(), self._owner, cursor)
             return True
         if batches is not None and (batches.batch_size, batches.drop_last) != cursor.batching and not cursor.ended:
@@ -83,6 +84,18 @@ class Reader:
         if device is None:
             return itertools.chain.from_iterable(self.pieces())
         return pieces.tensors(*self._rest(), self._batching().size, device, companions)
+
+    @property
+    def batched(self) -> bool:
+        """Whether an item holds the samples of several positions."""
+        return self._batches is not None
+
+    def positions(self) -> tuple[int, int, Iterator[int]]:
+        """The seed, the epoch, and the places in all ranks' sequence of what is not yet delivered."""
+        shard = self._rest()[1] if self._cursor else self.schedule.outline(self.schedule.current())
+        start, step = self.schedule.presharded
+        first = start + step * (shard.position + shard.rank)
+        return shard.seed, shard.epoch, itertools.count(first, step * shard.world)
 
     def advance(self, count: int = 1) -> None:
         """Count items as delivered."""
@@ -130,6 +143,4 @@ class Reader:
         shard = self.schedule.shard(Point(self.schedule.current().epoch, 0))
         if not shard.order.numbered:
             return dispatch.fill(shard.job, out, target or self.schedule.target(shard.order), first)
-        numbers = torch.empty(len(out), dtype=torch.int64, device=CPU)
-        dispatch.fill(shard.job, numbers, self.schedule.target(shard.order), first)
-        return out.copy_(pieces.as_indices(shard.decode(numbers.numpy())))
+        return out.copy_(pieces.as_indices(pieces.objects(self.schedule, shard, first, len(out))))

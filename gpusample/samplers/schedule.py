@@ -1,6 +1,6 @@
 """Gives an order epochs, ranks and state."""
 
-from collections.abc import Sized
+from collections.abc import Callable, Sized
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from .bookmark import Sequel
 from .cursor import FINISHED, Batching, Cursor, Point
 from .placement import Placement
 from .progress import Progress
-from .ranks import Ranks, Stride, refuse_second_sharding
+from .ranks import WHOLE, Ranks, Stride, refuse_second_sharding
 from .shard import Remainder, Shard
 from .state import State
 
@@ -23,7 +23,7 @@ class Schedule:
     """All that a sampler knows. An epoch is one sequence, and rank r of W reads every W-th position of it from r on.
 
     Most arguments are those of the samplers. `dataset` is checked for a change of size before each iteration.
-    `presharded` says that the order is itself one rank's part.
+    `presharded` is the slice of all ranks' sequence that the order is, if it is not the whole.
     """
 
     def __init__(
@@ -41,9 +41,10 @@ class Schedule:
         block_size: int | None = None,
         dataset: Sized | int | None = None,
         sequel: Sequel = "next",
-        presharded: bool = False,
+        presharded: Stride = WHOLE,
     ) -> None:
-        self.ranks, self.dataset, self.progress, self._presharded = ranks, dataset, Progress(sequel), presharded
+        self.ranks, self.dataset, self.progress, self.presharded = ranks, dataset, Progress(sequel), presharded
+        self.watchers: list[Callable[[], None]] = []  # called before each iteration and each load
         self.drop_last, self.pad = checks.flag("drop_last", drop_last), checks.flag("pad", pad)
         self.endless = checks.flag("endless", endless) or order.endless
         self._epoch_size = None if epoch_size is None else checks.integer("epoch_size", epoch_size, 1)
@@ -100,14 +101,19 @@ class Schedule:
 
     # Epochs and state
 
+    def refresh(self) -> None:
+        for watcher in self.watchers:
+            watcher()
+
     def begin(self, batching: Batching, owner: Any, redirected: Cursor | None) -> Cursor:
         """Start an iteration, or go on with one that a load has `redirected`."""
         base, start = self.progress.next_start(redirected)
         old = redirected and redirected.shard
         same = old and (old.seed, old.epoch, old.order.description) == (self.seed, start.epoch, self.order.description)
         cursor = Cursor(self.shard(start, old.order if old and same else None), batching)
-        if cursor.shard.world > 1 or self._presharded:
+        if cursor.shard.world > 1 or self.presharded.step > 1:
             refuse_second_sharding()
+        cursor.shard.order.hold(self.seed, start.epoch)
         cursor.owner = owner
         self.progress.begin(cursor, base, start)
         return cursor
@@ -140,6 +146,7 @@ class Schedule:
         return state.write(self._describe(order, seed, epoch, position), seed, epoch, position)
 
     def load_state_dict(self, state_dict: State) -> None:
+        self.refresh()
         seed, epoch, position = state.read(state_dict, lambda *point: self._describe(self.order, *point), self.length)
         self.set_seed(seed)
         self.go_to(epoch, position)

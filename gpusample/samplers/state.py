@@ -11,6 +11,12 @@ KEYS = ("format", "order", "seed", "epoch", "position")
 State = dict[str, Any]
 
 
+class OtherSequence(ValueError):
+    """A state is whole, and belongs to another sampler. `fields` are those of its order that differ."""
+
+    fields: list[str]
+
+
 def write(order: str, seed: int, epoch: int, position: int) -> State:
     return dict(zip(KEYS, (FORMAT, order, seed, epoch, position), strict=True))
 
@@ -40,10 +46,8 @@ def read(state: Any, describe: Callable[[int, int, int], str], length: int | Non
 
 
 def _compare(saved: dict[str, str], mine: dict[str, str]) -> None:
-    differences = [
-        f"{name} is {saved.get(name, 'unset')} in the state but {mine.get(name, 'unset')} here"
-        for name in mine | saved
-        if saved.get(name) != mine.get(name)
-    ]
-    if differences:
-        raise ValueError(f"state['order'] is of another sequence: {'; '.join(differences)}")
+    if names := [name for name in mine | saved if saved.get(name) != mine.get(name)]:
+        differences = (f"{n} is {saved.get(n, 'unset')} in the state but {mine.get(n, 'unset')} here" for n in names)
+        error = OtherSequence(f"state['order'] is of another sequence: {'; '.join(differences)}")
+        error.fields = names
+        raise error

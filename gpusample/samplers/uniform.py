@@ -88,6 +88,46 @@ class RandomSampler(Sampler):
 
 
 @with_common_arguments
+class SequentialSampler(Sampler):
+    """The items in order, shared among the ranks.
+
+    Args:
+        data_source: A dataset, or its size. The size may not change afterwards.
+        (common)
+
+    Example:
+        >>> list(gpusample.SequentialSampler(range(5), rank=1, num_replicas=2, pad=False))
+        [1, 3]
+    """
+
+    data_source, dataset = _dataset(), _dataset()
+
+    def __init__(
+        self,
+        data_source: Sized | int,
+        *,
+        seed: int | None = None,
+        generator: torch.Generator | None = None,
+        rank: int | None = None,
+        num_replicas: int | None = None,
+        group: Any = None,
+        drop_last: bool = False,
+        pad: bool = True,
+        endless: bool = False,
+        epoch_size: int | None = None,
+        device: Device | None = "auto",
+        block_size: int | None = None,
+    ) -> None:
+        size = checks.size_of("data_source", data_source)
+        schedule = Schedule(
+            _order(size, size, False, False), Ranks(rank, num_replicas, group), seed=seed, generator=generator,
+            drop_last=drop_last, pad=pad, endless=endless, epoch_size=epoch_size, device=device, block_size=block_size,
+            dataset=data_source,
+        )  # fmt: skip
+        super().__init__(schedule)
+
+
+@with_common_arguments
 class DistributedSampler(Sampler):
     """torch's `DistributedSampler`, with its arguments and its default seed of 0, that stores nothing and resumes.
 

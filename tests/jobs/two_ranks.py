@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator
+from augmented import Augmented
 
 import gpusample as gs
 from gpusample.compat import dinov3, videocomposer, yourmt3
@@ -42,6 +43,15 @@ def check_ranks_outside_the_group_read_the_same_data():
     sampler = gs.RandomSampler(10, seed=1, group=own)
     assert list(pickle.loads(pickle.dumps(sampler))) == list(sampler) == gs.randperm(10, seed=1).tolist()
     sampler.check_ranks_agree()
+
+
+def check_a_foreign_sampler_and_a_split_agree_though_the_global_generators_differ():
+    loader = gs.DataLoader(range(10), 2, sampler=gs.CustomSampler(torch.utils.data.RandomSampler(range(10)), seed=1))
+    assert sorted(itertools.chain(*gathered(torch.cat(list(loader)).tolist()))) == list(range(10))
+    loader.sampler.check_ranks_agree()
+    assert len(list(gs.DataLoader(range(10), num_replicas=1))) == 10
+    with pytest.raises(ValueError, match="seed="):
+        gs.random_split(range(10), [5, 5])
 
 
 def check_disagreement_is_named():
@@ -137,6 +147,8 @@ def check_lightning_predicts_and_refuses_an_endless_loader():
 
     for task, loader in [(Recorder(), Hooked().predict_dataloader()), (Hooked(), None)]:
         assert torch.cat(trainer().predict(task, loader)).equal(gs.randperm(8, seed=1)[RANK::2])
+    noisy = [gs.DataLoader(Augmented(), 3, seed=1, seed_samples=True) for _ in range(2)]
+    assert torch.cat(trainer().predict(Recorder(), noisy[0])).equal(torch.cat(list(noisy[1])))
     assert "epoch_size" in refusal(gs.DataLoader(range(8), sampler=gs.RandomSampler(8, seed=1, endless=True)))
 
 

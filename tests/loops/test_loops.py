@@ -118,7 +118,8 @@ def test_a_peek_after_a_load_or_a_break_keeps_the_place(case):
     take(case.loop, 6 // case.size)
     next(iter(case.loop))
     assert point(case.loop) == (0, 6)
-    case.loop.load_state_dict(case.loop.state_dict() | {"epoch": 1, "position": 12})
+    case.loop.set_epoch(1)
+    case.loop.load_state_dict(case.loop.state_dict() | {"position": 12})
     next(enumerate(case.loop))
     assert (point(case.loop), flat(case.loop)) == ((1, 12), case.epochs[1][12:])
 

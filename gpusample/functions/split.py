@@ -1,0 +1,155 @@
+"""Splits of a dataset that store nothing."""
+
+import itertools
+import math
+import numbers
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from ..basics import callers, checks, seeds
+from ..compute.dispatch import CPU_BLOCK
+from ..devices.choice import CPU
+from .permutation import Permutation
+
+Item = TypeVar("Item", covariant=True)
+
+
+class PartIndices(Sequence[int]):
+    """A stretch of a permutation, which reads like the list that torch's `random_split` makes."""
+
+    def __init__(self, permutation: Permutation, places: range) -> None:
+        self.permutation, self.places = permutation, places
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def __repr__(self) -> str:
+        return f"{self.permutation}[{self.places.start}:{self.places.stop}:{self.places.step}]"
+
+    def __getitem__(self, position: Any) -> Any:
+        if isinstance(position, slice):
+            return PartIndices(self.permutation, self.places[position])
+        return self.permutation[self._place(position)]
+
+    def _place(self, position: int) -> int:
+        try:
+            return self.places[position]
+        except IndexError:
+            raise IndexError(f"index {position} is outside this part of {len(self)} items") from None
+
+    def take(self, positions: Iterable[int]) -> list[int]:
+        places = np.fromiter(map(self._place, positions), np.int64)
+        return self.permutation.take(torch.from_numpy(places)).tolist()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        start, step = self.places.start if self.places else 0, self.places.step if len(self) > 1 else 1
+        return np.asarray(self.permutation.block(start, len(self), step, device=CPU).numpy(), dtype)
+
+    def __iter__(self) -> Iterator[int]:
+        for first in range(0, len(self), CPU_BLOCK):
+            yield from np.asarray(self[first : first + CPU_BLOCK]).tolist()
+
+    def __contains__(self, index: Any) -> bool:
+        permutation = self.permutation
+        return index in permutation and int(permutation.inverse(torch.tensor(int(index), device=CPU))) in self.places
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, list | PartIndices):
+            return NotImplemented
+        if isinstance(other, PartIndices) and repr(self) == repr(other):
+            return True
+        return len(self) == len(other) and all(a == b for a, b in zip(self, other, strict=True))
+
+    def __add__(self, other: Any) -> list[int]:
+        return [*self, *other] if isinstance(other, list | PartIndices) else NotImplemented
+
+    def __radd__(self, other: Any) -> list[int]:
+        return [*other, *self] if isinstance(other, list) else NotImplemented
+
+
+class Part(torch.utils.data.Subset[Item]):
+    """A `Subset` that looks up a batch's indices together."""
+
+    def locate(self, positions: Sequence[int]) -> list[int]:
+        """The same items' indices in the whole dataset."""
+        indices = self.indices  # a user may have assigned a list
+        return indices.take(positions) if isinstance(indices, PartIndices) else [indices[i] for i in positions]
+
+    def __getitem__(self, position: Any) -> Any:
+        return self.dataset[self.locate(position) if isinstance(position, list) else self.indices[position]]
+
+    def __getitems__(self, positions: list[int]) -> list[Item]:
+        fetch = getattr(self.dataset, "__getitems__", None)
+        indices = self.locate(positions)
+        return fetch(indices) if callable(fetch) else [self.dataset[index] for index in indices]
+
+
+def _from_fractions(fractions: list[float], n: int) -> list[int]:
+    """Round down, and deal what is left to the parts in turn."""
+    lengths = [math.floor(n * fraction) for fraction in fractions]
+    each, extra = divmod(max(0, n - sum(lengths)), len(lengths))
+    lengths = [length + each + (i < extra) for i, length in enumerate(lengths)]
+    lengths[lengths.index(max(lengths))] -= sum(lengths) - n  # floats may have rounded up
+    for i, length in enumerate(lengths):
+        if not length:
+            callers.warn(f"part {i} of this gpusample split is empty: its fraction of {n} items is {fractions[i]}")
+    return lengths
+
+
+def _lengths(given: Any, n: int) -> list[int]:
+    if not isinstance(given, Iterable):
+        raise TypeError(f"lengths must be a list of counts or of fractions, got {given!r}")
+    values = given.tolist() if hasattr(given, "tolist") else list(given)
+    for i, value in enumerate(values):
+        if checks.real(f"lengths[{i}]", value) < 0:
+            raise ValueError(f"lengths[{i}] must not be negative, got {value}")
+    if math.isclose(total := sum(values), 1):
+        return _from_fractions(values, n)
+    if not all(isinstance(value, numbers.Integral) for value in values):
+        raise ValueError(f"lengths has fractions, which must sum to 1, but {values} sum to {total:.10g}")
+    if total != n:
+        raise ValueError(f"lengths has counts, which must sum to the dataset's {n} items, but {values} sum to {total}")
+    return [int(value) for value in values]
+
+
+def _has_other_ranks() -> bool:
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_world_size() > 1
+    launched = os.environ.get("WORLD_SIZE", "1")
+    return launched.isdigit() and int(launched) > 1
+
+
+def random_split(
+    dataset: Any, lengths: Sequence[float], generator: torch.Generator | None = None, *, seed: int | None = None
+) -> list[torch.utils.data.Subset[Any]]:
+    """Split a dataset at random into parts that store nothing, and are the same in every epoch and on every rank.
+
+    Args:
+        dataset: Anything with a `len` that can be indexed. An integer n stands for `range(n)`.
+        lengths: The parts' sizes, or fractions that sum to 1. Fractions are rounded as torch rounds them.
+        generator: Gives the seed, and is advanced. With neither, torch's global generator does.
+        seed: An integer from 0 to 2^64 - 1. On several ranks it, or `generator`, is needed. The split is unrelated
+            to a shuffle with the same seed.
+
+    Returns:
+        A `Subset` for each length. Its `indices` read like a list that cannot be changed.
+
+    Example:
+        >>> train, test = gpusample.random_split(range(10**12), [0.9, 0.1], seed=7)
+        >>> len(test), test[0] in test.indices, test[0] in train.indices
+        (100000000000, True, False)
+    """
+    if isinstance(dataset, torch.utils.data.IterableDataset):
+        raise TypeError("dataset is an IterableDataset, which has no indices to split")
+    n = checks.size_of("dataset", dataset)
+    ends = itertools.accumulate(_lengths(lengths, n), initial=0)
+    if seed is None and generator is None and _has_other_ranks():
+        raise ValueError("this split has no seed, so one rank could train on what another holds out: pass seed=")
+    permutation = Permutation(n, seeds.key(b"split", seeds.resolve(seed, generator)))
+    whole = range(n) if isinstance(dataset, numbers.Integral) else dataset
+    return [Part(whole, PartIndices(permutation, range(*pair))) for pair in itertools.pairwise(ends)]  # type: ignore[arg-type]

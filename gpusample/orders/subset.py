@@ -1,0 +1,95 @@
+"""Orders that give fixed indices, the same in every epoch."""
+
+import hashlib
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..basics import checks
+from ..devices.tables import Table
+from .base import Kernels, Order
+from .permutation import SliceOrder
+
+
+def digest(*arrays: np.ndarray) -> str:
+    """The hash of integers, as a state names them."""
+    hashed = hashlib.blake2b(digest_size=8)
+    for array in arrays:
+        hashed.update(np.ascontiguousarray(array, "<i8").tobytes())
+    return hashed.hexdigest()
+
+
+def refuse_index(index: int, size: int) -> None:
+    if index >= size:
+        raise IndexError(
+            f"this gpusample sampler has indices up to {index}, which is outside the dataset of {size} items. They "
+            "must index the dataset that the loader was given"
+        )
+
+
+class _Given(Order):
+    random = False
+
+    def confine(self, size: int) -> None:
+        refuse_index(self.bound - 1, size)
+
+
+class ListedIndices(_Given):
+    """Indices in a table."""
+
+    _table: Table
+
+    def __init__(self, indices: np.ndarray) -> None:
+        self.length, self.bound = len(indices), int(indices.max()) + 1
+        self.description = f"subset size={self.length} indices={digest(indices)}"
+        self._table = Table(torch.from_numpy(indices))
+
+    def at(self, kernels: Kernels, positions: torch.Tensor, seed: int, epoch: int) -> torch.Tensor:
+        return self._table.on(positions.device).index_select(0, positions % self.length)
+
+
+class SpacedIndices(_Given):
+    """Evenly spaced indices, or those at evenly spaced places of the shuffle of `n` items by `seed`."""
+
+    def __init__(self, places: range, n: int = 0, seed: int = 0) -> None:
+        self._start, self._step = (places.start if places else 0), (places.step if len(places) > 1 else 1)
+        self._shuffle, self._seed = SliceOrder("", n, n, n) if n else None, seed
+        self.families = self._shuffle.families if self._shuffle else ()
+        self.length, self.bound = len(places), n or (max(places[0], places[-1]) + 1 if places else 0)
+        self.description = f"subset size={self.length} indices={self._start}:{self._step}" + (f":{n}:{seed}" * (n > 0))
+
+    def at(self, kernels: Kernels, positions: torch.Tensor, seed: int, epoch: int) -> torch.Tensor:
+        places = self._start + positions % self.length * self._step
+        return self._shuffle.at(kernels, places, self._seed, 0) if self._shuffle else places
+
+
+def _as_array(indices: Any) -> np.ndarray:
+    try:
+        array = indices.detach().cpu().numpy() if isinstance(indices, torch.Tensor) else np.asarray(indices)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(f"indices must be a sequence of integers: {error}") from None
+    if array.ndim != 1:
+        got = f"shape {array.shape}" if array.ndim else type(indices).__name__
+        raise TypeError(f"indices must be a sequence of integers in one dimension, got {got}")
+    if len(array) and array.dtype.kind not in "iu":
+        way = "For a mask, pass np.flatnonzero(mask)" if array.dtype == bool else "For other keys, use CustomSampler"
+        raise TypeError(f"indices must be integers, got {array.dtype}. {way}")
+    return array
+
+
+def given_indices(indices: Any) -> Order:
+    """A copy of the indices. The same values are the same order, whatever holds them."""
+    values = indices if isinstance(indices, range) else _as_array(indices)
+    if not len(values):
+        return SpacedIndices(range(0))
+    low, high = sorted((values[0], values[-1])) if isinstance(values, range) else (values.min(), values.max())
+    if low < 0 or high >= checks.MAX_ITEMS:
+        raise IndexError(f"indices has {low if low < 0 else high}, which is outside any dataset")
+    if isinstance(values, range):
+        return SpacedIndices(values)
+    values = values.astype(np.int64)
+    first, step = int(values[0]), int(values[1] - values[0]) if len(values) > 1 else 1
+    if step and (np.diff(values) == step).all():
+        return SpacedIndices(range(first, first + step * len(values), step))
+    return ListedIndices(values)

@@ -1,0 +1,85 @@
+"""Sharding, epochs and resuming for anyone's order."""
+
+from typing import Any
+
+import torch
+
+from ..basics import seeds
+from ..devices.choice import Device
+from ..orders.custom import CustomOrder, is_fixed
+from .attributes import argument
+from .base import Sampler, with_common_arguments
+from .ranks import Ranks
+from .schedule import Schedule
+from .state import OtherSequence, State
+
+
+@with_common_arguments
+class CustomSampler(Sampler):
+    """Gives your own order sharding, epochs and exact resume. It serves as `sampler=` or as `batch_sampler=`.
+
+    Every rank lists the whole source once for each epoch, with the global generators of torch, NumPy and `random`
+    seeded from the seed and the epoch, and restored afterwards. If its items are batches, the ranks take whole
+    batches in turn, and the state counts batches.
+
+    Args:
+        source: A function of (seed, epoch) that returns an epoch; a list; or any finite sampler or batch sampler,
+            which gets `set_epoch`. It must give all ranks' items, and as many in every epoch.
+        (common)
+
+    Example:
+        >>> sampler = gpusample.CustomSampler(lambda seed, epoch: [epoch, 5, 3, 8], seed=7, rank=0, num_replicas=2)
+        >>> list(sampler), list(sampler)
+        ([0, 3], [1, 3])
+    """
+
+    source = argument("source")
+
+    def __init__(
+        self,
+        source: Any,
+        *,
+        seed: int | None = None,
+        generator: torch.Generator | None = None,
+        rank: int | None = None,
+        num_replicas: int | None = None,
+        group: Any = None,
+        drop_last: bool = False,
+        pad: bool = True,
+        endless: bool = False,
+        epoch_size: int | None = None,
+        device: Device | None = "auto",
+        block_size: int | None = None,
+    ) -> None:
+        given = seeds.check(seed, generator) is not None or generator is not None
+        seed = seeds.resolve(seed, generator) if given or not is_fixed(source) else 0
+        self.source, self._custom = source, CustomOrder(source, seed)
+        schedule = Schedule(
+            self._custom, Ranks(rank, num_replicas, group), seed=seed if given else None, drop_last=drop_last, pad=pad,
+            endless=endless, epoch_size=epoch_size, device=device, block_size=block_size,
+        )  # fmt: skip
+        schedule.seed = seed
+        super().__init__(schedule)
+
+    def load_state_dict(self, state_dict: State) -> None:
+        """Adopt a state's seed, epoch and position. A loop that is running goes on from there.
+
+        Args:
+            state_dict: What `state_dict` returned. It is refused unless the source gives the same epoch again.
+        """
+        try:
+            return super().load_state_dict(state_dict)
+        except OtherSequence as error:
+            if error.fields != ["items"]:
+                raise
+        try:
+            with self._custom.afresh():  # what the source depends on may have been restored since it was listed
+                super().load_state_dict(state_dict)
+        except OtherSequence as error:
+            epoch = state_dict["epoch"]
+            raise ValueError(
+                f"this CustomSampler's source does not reproduce epoch {epoch} as it was when the state was saved, so "
+                "it cannot be continued. It must depend only on the seed, the epoch and the global generators: not on "
+                "a generator of its own, or on earlier epochs. Restore what else it depends on before this load; or, "
+                f"to give up the rest of that epoch, call set_epoch({epoch + 1}) instead"
+            ) from error

@@ -1,0 +1,83 @@
+"""A shuffle of given indices."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from ..devices.choice import Device
+from ..functions.split import PartIndices
+from ..orders.composed import Rearranged
+from ..orders.permutation import SliceOrder
+from ..orders.subset import SpacedIndices, given_indices
+from .attributes import Fixed
+from .base import Sampler, with_common_arguments
+from .ranks import Ranks
+from .schedule import Schedule
+
+
+class _Indices(Sequence[int]):
+    """In torch `sampler.indices` is the list given, and here it is a method. This is both."""
+
+    def __init__(self, given: Any, method: Callable[..., torch.Tensor]) -> None:
+        self._given, self._method = given, method
+
+    def __len__(self) -> int:
+        return len(self._given)
+
+    def __getitem__(self, position: Any) -> Any:
+        return self._given[position]
+
+    def __eq__(self, other: Any) -> Any:
+        return self._given == other
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> torch.Tensor:
+        return self._method(*arguments, **keywords)
+
+
+@with_common_arguments
+class SubsetRandomSampler(Sampler):
+    """A new shuffle of the given indices each epoch.
+
+    Args:
+        indices: Integers from 0 up, which are read once: a list, an array or a tensor. A `range`, or the `indices`
+            of a part from `random_split`, takes no memory.
+        (common)
+
+    Example:
+        >>> sorted(gpusample.SubsetRandomSampler([50, 20, 90], seed=7))
+        [20, 50, 90]
+    """
+
+    indices = Fixed(
+        "Make a new one with indices=. Read, it is those that were given; called, it is `Sampler.indices`",
+        lambda self: _Indices(self._given, super().indices),
+    )
+
+    def __init__(
+        self,
+        indices: Any,
+        generator: torch.Generator | None = None,
+        *,
+        seed: int | None = None,
+        rank: int | None = None,
+        num_replicas: int | None = None,
+        group: Any = None,
+        drop_last: bool = False,
+        pad: bool = True,
+        endless: bool = False,
+        epoch_size: int | None = None,
+        device: Device | None = "auto",
+        block_size: int | None = None,
+    ) -> None:
+        self._given = indices = indices._given if isinstance(indices, _Indices) else indices
+        if isinstance(indices, PartIndices):
+            source: Any = SpacedIndices(indices.places, indices.permutation.n, indices.permutation.seed)
+        else:
+            source = given_indices(self._given)
+        order = Rearranged(source, SliceOrder("", source.length, source.length, source.length))
+        schedule = Schedule(
+            order, Ranks(rank, num_replicas, group), seed=seed, generator=generator, drop_last=drop_last, pad=pad,
+            endless=endless, epoch_size=epoch_size, device=device, block_size=block_size,
+        )  # fmt: skip
+        super().__init__(schedule)
