@@ -2,8 +2,9 @@ PYTHON ?= python3
 OUT ?= results
 DEVICE ?= cuda
 BIN := .venv/bin
+OLDER_TRANSFORMERS ?= 4.57.6 5.0.0 5.24.1
 
-.PHONY: demo test test-slow lint bench gpu-check
+.PHONY: demo test test-slow test-older lint bench gpu-check
 
 demo: .venv/.base
 	$(BIN)/python examples/demo.py
@@ -13,6 +14,15 @@ test: .venv/.test
 
 test-slow: .venv/.test
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m slow
+
+# In an environment of its own, since TRL and its packages need the newest Transformers.
+test-older:
+	$(PYTHON) -m venv .venv/older
+	.venv/older/bin/pip install -q torch==2.13.0
+	set -e; for version in $(OLDER_TRANSFORMERS); do \
+	    .venv/older/bin/pip install -q torch==2.13.0 numba accelerate pytest pytest-timeout transformers==$$version; \
+	    .venv/older/bin/python -m pytest -q tests/test_transformers.py; \
+	done
 
 lint: .venv/.lint .venv/.test .venv/.bench
 	$(BIN)/ruff check .

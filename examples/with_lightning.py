@@ -8,6 +8,7 @@ import toy
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 import gpusample
+from gpusample.integrations.lightning import SamplerCallback
 
 
 class Task(lightning.LightningModule):
@@ -37,7 +38,7 @@ def main() -> None:
         devices=int(os.environ.get("LOCAL_WORLD_SIZE", "1")),
         strategy="ddp",
         max_epochs=toy.EPOCHS,
-        callbacks=ModelCheckpoint(options.folder, every_n_train_steps=toy.SAVE_EVERY),
+        callbacks=[SamplerCallback(), ModelCheckpoint(options.folder, every_n_train_steps=toy.SAVE_EVERY)],
         logger=False,
     )
     trainer.fit(task, loader, ckpt_path=max(options.folder.glob("*.ckpt"), key=os.path.getmtime, default=None))

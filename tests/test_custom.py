@@ -108,6 +108,30 @@ def test_other_keys_reach_the_dataset_unchanged():
         gs.CustomSampler(keys[::-1]).load_state_dict(sampler.state_dict())
 
 
+def test_set_epoch_on_the_source_itself_is_followed():
+    (source := Foreign()).set_epoch(2)
+    sampler, other = gs.CustomSampler(source, seed=0), gs.CustomSampler(source, seed=0)
+    assert {batch[0] for batch in sampler} == {2}
+    for epoch in (7, 7, 3):
+        source.set_epoch(epoch)
+        other.indices(epoch=9)
+        assert {batch[0] for batch in sampler} == {epoch}
+
+
+def test_a_batch_sampler_written_for_torchs_base_is_a_source():
+    class Mine(gs.BatchSampler):
+        def __init__(self):
+            pass
+
+        def __len__(self):
+            return 1
+
+        def __iter__(self):
+            yield [4, 2]
+
+    assert list(gs.CustomSampler(Mine(), seed=0)) == [[4, 2]]
+
+
 def test_set_epoch_reaches_a_sampler_inside_torchs_batch_sampler():
     inner = data.DistributedSampler(range(9), 1, 0)
     sampler = gs.CustomSampler(data.BatchSampler(inner, 4, False), seed=0)
@@ -119,7 +143,8 @@ def test_set_epoch_reaches_a_sampler_inside_torchs_batch_sampler():
 @pytest.mark.parametrize("steps", [0, 4, 20])
 def test_a_source_that_cannot_be_reproduced_is_refused_and_nothing_changes(steps):
     def make():
-        return gs.CustomSampler(data.RandomSampler(range(20), generator=torch.Generator().manual_seed(0)), seed=1)
+        with pytest.warns(UserWarning, match="generator of its own"):
+            return gs.CustomSampler(data.RandomSampler(range(20), generator=torch.Generator().manual_seed(0)), seed=1)
 
     sampler, resumed = make(), make()
     for _ in range(5):
@@ -163,6 +188,7 @@ class Sharded:
 BAD = [
     ("DistributedSampler has num_replicas=2", data.DistributedSampler(range(9), 2, 0)),
     ("shards itself", data.BatchSampler(gs.RandomSampler(9, seed=0, rank=0, num_replicas=2), 2, False)),
+    ("Give that sampler num_replicas=1", lambda *_: list(gs.SequentialSampler(4, rank=0, num_replicas=2))),
     ("world_size=2", Sharded()),
     ("shards itself", lambda *_: Sharded()),
     ("had 3 items.* gave 2 for epoch 1", lambda seed, epoch: range(3 - epoch)),

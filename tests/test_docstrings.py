@@ -27,6 +27,7 @@ METHODS = {
     for kind in filter(inspect.isclass, PUBLIC.values())
     for name, method in inspect.getmembers(kind, inspect.isroutine)
     if not name.startswith("_") and (getattr(method, "__module__", "") or "").startswith("gpusample")
+    if kind.__name__ != "SamplerCallback"  # its methods are hooks, which Lightning documents and calls
 }
 EVERYTHING = PUBLIC | METHODS
 
@@ -40,7 +41,7 @@ def test_a_docstring_describes_every_argument_and_the_result(name):
     described = re.findall(r"^    (\w+): ", doc.partition("Args:")[2].partition("\n\n")[0], re.MULTILINE)
     assert sorted(described) == sorted(one.name for one in parameters)
     assert inspect.isclass(thing) or ("Returns:" in doc) == (signature.return_annotation is not None)
-    assert name.endswith("Trainer") or all(one.kind is not one.VAR_KEYWORD for one in parameters)
+    assert ".Trainer" in name or all(one.kind is not one.VAR_KEYWORD for one in parameters)
     assert name in METHODS or ">>>" in doc
 
 

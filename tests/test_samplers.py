@@ -103,10 +103,11 @@ def test_a_run_resumes_on_other_numbers_of_ranks(make, stop):
 def test_it_pickles_and_copies_in_mid_epoch(make):
     sampler, whole = make(), list(make())
     take(sampler, 4)
-    for twin in (pickle.loads(pickle.dumps(sampler)), copy.deepcopy(sampler)):
+    for twin in (pickle.loads(pickle.dumps(sampler)), copy.deepcopy(sampler), copy.copy(sampler)):
         assert twin.state_dict() == sampler.state_dict()
         twin.load_state_dict(twin.state_dict())
         assert list(twin) == whole[4:]
+    assert sampler.state_dict()["position"] == 4
 
 
 @pytest.mark.parametrize("output", ["list", "numpy", "tensor"])

@@ -1,3 +1,4 @@
+import json
 import pickle
 
 import numpy as np
@@ -69,6 +70,7 @@ def test_indices_serve_where_torchs_list_does():
     assert (part.indices[5:30:3], part.indices[::-1], part.indices[-1]) == (listed[5:30:3], listed[::-1], listed[-1])
     assert sorted(part.indices + other.indices) == sorted(listed + other.indices) == list(range(50))
     assert part[[1, 0]].tolist() == [2 * listed[1], 2 * listed[0]]
+    assert json.loads(json.dumps(part.indices[:])) == part.indices.copy() == listed
     part.indices = listed[:3]
     assert next(iter(gs.DataLoader(part, 9))).tolist() == [2 * index for index in listed[:3]]
 
@@ -96,6 +98,14 @@ def test_an_empty_part_warns_and_an_index_outside_a_part_raises():
     for read in (lambda: part[10], lambda: part.__getitems__([0, 10])):
         with pytest.raises(IndexError, match="10 is outside this part of 10"):
             read()
+
+
+def test_indices_in_a_checkpoint_load_again_and_a_pickled_part_still_stores_nothing(tmp_path):
+    part, _ = gs.random_split(range(5000), [4000, 1000], seed=1)
+    torch.save({"train": part.indices}, tmp_path / "saved")
+    assert torch.load(tmp_path / "saved", weights_only=True)["train"].tolist() == part.indices
+    assert len(carried := pickle.dumps(part)) < 500
+    assert list(pickle.loads(carried)) == list(part)
 
 
 def test_several_ranks_need_a_seed(monkeypatch):

@@ -143,6 +143,26 @@ def test_a_load_is_spent_once_its_epoch_is_over_or_left():
         assert list(sampler) == epoch(1)
 
 
+@pytest.mark.parametrize(("loaded", "position", "first"), [(4, 7, 4), (4, N, 5), (1, 7, 1)])
+def test_a_count_of_epochs_that_starts_below_the_loaded_one_goes_on_from_it(loaded, position, first):
+    sampler = make()
+    sampler.load_state_dict(saved(loaded, position))
+    for count in range(7):
+        sampler.set_epoch(count)
+        assert list(sampler) == epoch(first + count)[0 if count else position % N :]
+
+
+def test_any_other_number_and_any_load_end_that_count():
+    for end in (lambda s: (s.set_epoch(9), list(s)), lambda s: (s.set_epoch(1), s.load_state_dict(saved(1, 0)))):
+        sampler = make()
+        sampler.load_state_dict(saved(4, 7))
+        sampler.set_epoch(0)
+        list(sampler)
+        end(sampler)
+        sampler.set_epoch(1)
+        assert list(sampler) == epoch(1)
+
+
 def test_seek_acts_as_a_load_of_the_current_epoch():
     sampler = make()
     list(sampler)

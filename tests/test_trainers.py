@@ -15,10 +15,15 @@ pytestmark = pytest.mark.slow
 JOBS = ROOT / "tests/jobs"
 
 
-def test_two_ranks_pass_every_collective_check(tmp_path):
-    checks = re.findall(r"def (check_\w+)", (JOBS / "two_ranks.py").read_text())
-    passed = re.findall(r"passed (\w+)", torchrun(2, JOBS / "two_ranks.py", cwd=tmp_path).stdout)
-    assert sorted(passed) == sorted(checks * 2)
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize(
+    ("job", "ranks"),
+    [("hugging_face", 2), ("model_parallel", 4), ("lightning_ranks", 2), ("agreement", 2), ("two_ranks", 2)],
+)
+def test_every_rank_passes_every_check(tmp_path, job, ranks):
+    checks = re.findall(r"def (check_\w+)", (JOBS / f"{job}.py").read_text())
+    passed = re.findall(r"passed (\w+)", torchrun(ranks, JOBS / f"{job}.py", cwd=tmp_path, timeout=500).stdout)
+    assert checks and sorted(passed) == sorted(checks * ranks)
 
 
 def test_a_distributed_checkpoint_moves_from_two_ranks_to_three_to_one(tmp_path):

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from ..basics import checks
+from ..basics.agreement import has_process_group
 from ..devices.choice import Device
 from ..orders.base import NumberedOrder, Order
 from ..orders.composed import Rearranged
@@ -14,7 +15,7 @@ from ..samplers.attributes import argument
 from ..samplers.base import Sampler
 from ..samplers.collectives import shared_seed
 from ..samplers.iteration import refuse_override
-from ..samplers.ranks import Ranks, has_process_group
+from ..samplers.ranks import Ranks
 from ..samplers.reader import Reader
 from ..samplers.schedule import Schedule
 

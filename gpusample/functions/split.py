@@ -3,20 +3,20 @@
 import itertools
 import math
 import numbers
-import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
-import torch.distributed as dist
 
-from ..basics import callers, checks, seeds
+from ..basics import agreement, callers, checks, seeds
 from ..compute.dispatch import CPU_BLOCK
 from ..devices.choice import CPU
 from .permutation import Permutation
 
 Item = TypeVar("Item", covariant=True)
+
+MOST_LISTED = 2**24  # a longer slice stores nothing, and a shorter one is a list, as in torch
 
 
 class PartIndices(Sequence[int]):
@@ -24,6 +24,18 @@ class PartIndices(Sequence[int]):
 
     def __init__(self, permutation: Permutation, places: range) -> None:
         self.permutation, self.places = permutation, places
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """In a checkpoint it is a tensor, since `torch.load` refuses classes that it does not know."""
+        if len(self) > MOST_LISTED:
+            return PartIndices, (self.permutation, self.places)
+        return torch.from_numpy(np.asarray(self)).__reduce_ex__(2)
+
+    def __deepcopy__(self, memo: Any) -> "PartIndices":
+        return self  # it never changes
+
+    def __copy__(self) -> list[int]:
+        return self.copy()
 
     def __len__(self) -> int:
         return len(self.places)
@@ -33,8 +45,12 @@ class PartIndices(Sequence[int]):
 
     def __getitem__(self, position: Any) -> Any:
         if isinstance(position, slice):
-            return PartIndices(self.permutation, self.places[position])
+            part = PartIndices(self.permutation, self.places[position])
+            return part if len(part) > MOST_LISTED else part.copy()
         return self.permutation[self._place(position)]
+
+    def copy(self) -> list[int]:
+        return np.asarray(self).tolist()
 
     def _place(self, position: int) -> int:
         try:
@@ -52,7 +68,7 @@ class PartIndices(Sequence[int]):
 
     def __iter__(self) -> Iterator[int]:
         for first in range(0, len(self), CPU_BLOCK):
-            yield from np.asarray(self[first : first + CPU_BLOCK]).tolist()
+            yield from self[first : first + CPU_BLOCK]
 
     def __contains__(self, index: Any) -> bool:
         permutation = self.permutation
@@ -74,6 +90,15 @@ class PartIndices(Sequence[int]):
 
 class Part(torch.utils.data.Subset[Item]):
     """A `Subset` that looks up a batch's indices together."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        lazy = isinstance(self.indices, PartIndices)
+        return vars(self) | ({"indices": None, "_lazy": vars(self.indices)} if lazy else {})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if lazy := vars(self).pop("_lazy", None):
+            self.indices = PartIndices(**lazy)
 
     def locate(self, positions: Sequence[int]) -> list[int]:
         """The same items' indices in the whole dataset."""
@@ -117,13 +142,6 @@ def _lengths(given: Any, n: int) -> list[int]:
     return [int(value) for value in values]
 
 
-def _has_other_ranks() -> bool:
-    if dist.is_available() and dist.is_initialized():
-        return dist.get_world_size() > 1
-    launched = os.environ.get("WORLD_SIZE", "1")
-    return launched.isdigit() and int(launched) > 1
-
-
 def random_split(
     dataset: Any, lengths: Sequence[float], generator: torch.Generator | None = None, *, seed: int | None = None
 ) -> list[torch.utils.data.Subset[Any]]:
@@ -147,9 +165,11 @@ def random_split(
     if isinstance(dataset, torch.utils.data.IterableDataset):
         raise TypeError("dataset is an IterableDataset, which has no indices to split")
     n = checks.size_of("dataset", dataset)
-    ends = itertools.accumulate(_lengths(lengths, n), initial=0)
-    if seed is None and generator is None and _has_other_ranks():
+    ends = list(itertools.accumulate(_lengths(lengths, n), initial=0))
+    if seed is None and generator is None and agreement.processes() > 1:
         raise ValueError("this split has no seed, so one rank could train on what another holds out: pass seed=")
     permutation = Permutation(n, seeds.key(b"split", seeds.resolve(seed, generator)))
+    if agreement.Agreement().state(ends, str(permutation.seed)):
+        callers.warn("ranks have other seeds for this gpusample split, so one trains on what another holds out")
     whole = range(n) if isinstance(dataset, numbers.Integral) else dataset
     return [Part(whole, PartIndices(permutation, range(*pair))) for pair in itertools.pairwise(ends)]  # type: ignore[arg-type]

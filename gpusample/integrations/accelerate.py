@@ -1,81 +1,140 @@
 """A gpusample loader under Hugging Face Accelerate."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from accelerate import Accelerator
-from accelerate.utils import send_to_device
+from accelerate.utils import recursively_apply, send_to_device
 
 from ..loaders.data import DataLoader
 from ..loaders.tensor import TensorLoader
-from ..samplers.base import SharesState
-from ..samplers.reader import Reader
+from ..samplers.reader import Reader, Step
+from ..samplers.schedule import schedule_of
+from ..samplers.trainers import model_parallel_size
+from ._shared import PlacedIterator, PlacedLoader, adopt_ranks
 
-__all__ = ["prepare_loader"]
+__all__ = ["prepare_loader", "prepare_scheduler"]
 
 
-class _PreparedLoader(SharesState):
-    remainder = -1  # tells gather_for_metrics to cut nothing: padding is not at the end of a gathered batch
+def data_parallel(accelerator: Accelerator) -> tuple[int, int]:
+    """The rank and the number of ranks, among those that read different rows."""
+    deepspeed = getattr(accelerator.deepspeed_plugin, "deepspeed_config", {})  # whose mesh is made only with the model
+    together = deepspeed.get("tensor_parallel", {}).get("autotp_size") or model_parallel_size(vars(accelerator.state))
+    return accelerator.process_index // together, accelerator.num_processes // together
 
+
+def split_batch(batch_size: int | None, world: int) -> int:
+    """One rank's part of a batch, under `split_batches=True`."""
+    if batch_size is None or batch_size % world:
+        raise ValueError(
+            f"split_batches=True needs a batch size that the {world} ranks divide, and this gpusample loader has "
+            f"{batch_size or 'batches of any size'}. Give it each rank's batches, and turn split_batches off"
+        )
+    return batch_size // world
+
+
+class _PreparedLoader(PlacedLoader):
     def __init__(self, accelerator: Accelerator, loader: DataLoader[Any] | TensorLoader) -> None:
-        self.loader = self._source = loader
-        self.sampler, self.accelerator = Reader(loader.sampler).sampler, accelerator
+        move = functools.partial(send_to_device, device=accelerator.device, non_blocking=accelerator.non_blocking)
+        super().__init__(loader, move)
+        self.accelerator = accelerator
+
+    @property
+    def batch_sampler(self) -> Any:
+        raise AttributeError(
+            "a gpusample loader from prepare_loader has no batch_sampler, and needs no skip_first_batches: "
+            "accelerator.load_state(folder) alone resumes it. To skip by hand, call loader.sampler.seek(samples)"
+        )
 
     @property
     def end_of_dataloader(self) -> bool:
         """Tells `accumulate` to step on an epoch's last batch."""
         return Reader(self.sampler).finished
 
-    def __len__(self) -> int:
-        return len(self.loader)
-
     def __iter__(self) -> Iterator[Any]:
         return _PreparedIterator(self)
 
 
-class _PreparedIterator(Iterator[Any]):
+class _PreparedIterator(PlacedIterator):
     """Accelerate's active loader, from its first batch until it ends or is dropped."""
 
+    _placed: _PreparedLoader
     _active = False
+    remainder = -1  # tells Accelerate to cut nothing: padding is not at the end of a gathered batch
 
-    def __init__(self, prepared: _PreparedLoader) -> None:
-        self._prepared, self._accelerator, self._batches = prepared, prepared.accelerator, iter(prepared.loader)
+    @property
+    def end_of_dataloader(self) -> bool:
+        return self._placed.end_of_dataloader
 
-    def __getattr__(self, name: str) -> Any:
-        if name not in ("end_of_dataloader", "remainder"):
-            raise AttributeError(name)
-        return getattr(self._prepared, name)
+    @property
+    def step(self) -> Step:
+        return Reader(self._placed.sampler).last_step()
 
-    def __len__(self) -> int:
-        return len(self._prepared)
+    def _repeated_steps(self) -> list[Any]:
+        """How far each scheduler has got that Accelerate steps once for every process."""
+        schedulers = self._placed.accelerator._schedulers
+        return [one.get_last_lr() for one in schedulers if one.step_with_optimizer and not one.split_batches]
 
-    def __next__(self) -> Any:
-        try:
-            batch = next(self._batches)
-        except StopIteration:
-            self._leave()
-            raise
-        except BaseException:
-            del self  # or the traceback would hide that the loop has let go of it
-            raise
+    def _watch_schedulers(self) -> None:
+        processes = self._placed.accelerator.num_processes
+        if processes > 1 and self._active and self._repeated_steps() != self._rates:
+            schedule_of(self._placed).progress.warn(
+                f"Accelerate steps a prepared scheduler {processes} times a step, but the len() of a gpusample loader "
+                f"is already one rank's, so a schedule of that length runs {processes} times too fast. Use "
+                "gpusample.integrations.accelerate.prepare_scheduler(accelerator, scheduler), with its length in steps"
+            )
+
+    def delivered(self) -> None:
+        self._watch_schedulers()
         if not self._active:
-            self._active = True
-            self._accelerator.gradient_state._add_dataloader(self)
-        return send_to_device(batch, self._accelerator.device, non_blocking=self._accelerator.non_blocking)
+            self._active, self._rates = True, self._repeated_steps()
+            self._placed.accelerator.gradient_state._add_dataloader(self)
 
-    def _leave(self) -> None:
+    def ended(self) -> None:
+        self._watch_schedulers()
+        self.__del__()
+
+    def __del__(self) -> None:
         if self._active:
             self._active = False
-            self._accelerator.gradient_state._remove_dataloader(self)
+            self._placed.accelerator.gradient_state._remove_dataloader(self)
 
-    __del__ = _leave
+
+def _real_rows(gathered: Any, step: Step, processes: int) -> Any:
+    """Of every process's rows, one rank after another, those that are no padding, in the order of the sequence."""
+    each, extra = divmod(len(gathered), processes)
+    apart = each * (processes // step.world)  # model-parallel neighbours have the same rows
+    if extra or not (step.size is None or each == step.size):
+        return gathered  # they are not one for each sample
+    if step.size is None:
+        rows = [rank * apart + row for rank in range(step.real) for row in range(each)]
+    else:
+        rows = [place % step.world * apart + place // step.world for place in range(step.real)]
+    return gathered[rows] if isinstance(gathered, torch.Tensor) else [gathered[row] for row in rows]
+
+
+def _gather_for_metrics(accelerator: Accelerator, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    gathered, active = stock(*args, **kwargs), accelerator.gradient_state.active_dataloader
+    if not isinstance(active, _PreparedIterator) or accelerator.num_processes == 1:
+        return gathered
+    if (step := active.step).world != data_parallel(accelerator)[1]:
+        return gathered
+    trim = functools.partial(_real_rows, step=step, processes=accelerator.num_processes)
+    given = kwargs["input_data"] if "input_data" in kwargs else args[0]
+    of_objects = isinstance(gathered, list) and len(gathered) != len(given)  # tensors keep their container's length
+    return trim(gathered) if of_objects else recursively_apply(trim, gathered)
 
 
 def prepare_loader(accelerator: Accelerator, loader: DataLoader[Any] | TensorLoader) -> _PreparedLoader:
     """Use in place of `accelerator.prepare(loader)`, which would shard the loader again.
 
+    The loader gets the accelerator's data-parallel ranks, and follows its `split_batches`.
+
     Args:
-        accelerator: Its `save_state` and `load_state` will cover the loader.
+        accelerator: Its `save_state` and `load_state` will cover the loader. Inside a loop over the loader, its
+            `gather_for_metrics` will give each sample's row once, in the sampler's order.
         loader: A gpusample `DataLoader` or `TensorLoader`.
 
     Returns:
@@ -87,8 +146,39 @@ def prepare_loader(accelerator: Accelerator, loader: DataLoader[Any] | TensorLoa
         >>> [batch.tolist() for batch in loader]
         [[0, 1], [2, 3]]
     """
-    if not isinstance(loader, DataLoader | TensorLoader):
-        raise TypeError(f"loader must be a gpusample DataLoader or TensorLoader, got {type(loader).__name__}")
     prepared = _PreparedLoader(accelerator, loader)
+    schedule = schedule_of(loader)
+    adopt_ranks(schedule, *data_parallel(accelerator), accelerator.num_processes)
+    if accelerator.split_batches and (world := schedule.ranks.resolve()[1]) > 1:
+        batches: Any = loader.batch_sampler or loader.sampler if isinstance(loader, DataLoader) else loader
+        whole = vars(batches).setdefault("_unsplit", getattr(batches, "batch_size", None))  # if prepared again
+        batches.batch_size = split_batch(whole, world)
+    if "gather_for_metrics" not in vars(accelerator):
+        accelerator.gather_for_metrics = functools.partial(
+            _gather_for_metrics, accelerator, accelerator.gather_for_metrics
+        )
     accelerator.register_for_checkpointing(prepared)
+    return prepared
+
+
+def prepare_scheduler(accelerator: Accelerator, scheduler: Any) -> Any:
+    """Use in place of `accelerator.prepare(scheduler)`, which would step it once for every process.
+
+    Args:
+        accelerator: It must have prepared the optimizer. Its `save_state` and `load_state` will cover the scheduler.
+        scheduler: A learning-rate scheduler whose length is in optimizer steps, as `len(loader)` counts them.
+
+    Returns:
+        A scheduler that steps once whenever the optimizer has.
+
+    Example:
+        >>> from accelerate import Accelerator
+        >>> accelerator = Accelerator(cpu=True)
+        >>> optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=3.0)
+        >>> scheduler, optimizer = torch.optim.lr_scheduler.LinearLR(optimizer), accelerator.prepare(optimizer)
+        >>> prepare_scheduler(accelerator, scheduler).get_last_lr()
+        [1.0]
+    """
+    prepared = accelerator.prepare_scheduler(scheduler)
+    prepared.split_batches = True  # which is how Accelerate says "once a step"
     return prepared

@@ -1,15 +1,25 @@
-"""The Hugging Face Trainer on a gpusample loader."""
+"""The Hugging Face Trainer, and the trainers built on it, on a gpusample loader."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import transformers
 from transformers.trainer_callback import ExportableState
 
+from ..basics import callers
 from ..loaders.data import DataLoader
 from ..samplers.base import Sampler
-from ..samplers.uniform import RandomSampler
+from ..samplers.reader import Reader
+from ..samplers.schedule import schedule_of
+from ..samplers.state import OtherSequence
+from ._shared import adopt_ranks
+from ._stock import Stock
+from .accelerate import data_parallel, split_batch
 
-__all__ = ["Trainer"]
+__all__ = ["Trainer", "TrainerMixin"]
+
+OLDEST = (4, 57)
 
 _LOADER_SETTINGS = (
     "collate_fn",
@@ -22,80 +32,130 @@ _LOADER_SETTINGS = (
 )
 
 
+def _ours(loader: Any) -> DataLoader[Any]:
+    """DeepSpeed's sequence parallelism wraps the loader, and so does XLA."""
+    for candidate in (loader, *getattr(loader, "__dict__", {}).values()):
+        if isinstance(candidate, DataLoader):
+            return candidate
+    raise TypeError(
+        f"this trainer trains on a {type(loader).__name__} that is not gpusample's, since its get_train_dataloader "
+        "comes first. Make gpusample's the first base: class Mine(TrainerMixin, ThatTrainer)"
+    )
+
+
 class GpusampleState(transformers.TrainerCallback, ExportableState):
     """Keeps the loader's state in a checkpoint's trainer_state.json, under this class's name."""
 
     loader: DataLoader[Any] | None = None
+    wrapper: Any = None
     global_batch = 0
 
     def state(self) -> dict[str, Any]:
         saved = {} if self.loader is None else {"sampler": self.loader.state_dict(), "global_batch": self.global_batch}
+        if getattr(self.wrapper, "micro_batches", None):  # DeepSpeed has read them, and not yet handed them on
+            saved["unfinished"] = True
         return {"args": {}, "attributes": {}, **saved}
 
     def on_train_begin(self, args: Any, state: Any, control: Any, train_dataloader: Any = None, **_: Any) -> None:
-        self.loader = loader = train_dataloader
-        self.global_batch = loader.batch_size * loader.sampler.num_replicas * args.gradient_accumulation_steps
+        self.wrapper, self.loader = train_dataloader, (loader := _ours(train_dataloader))
+        world = schedule_of(loader).ranks.resolve()[1]
+        self.global_batch = (loader.batch_size or 1) * world * args.gradient_accumulation_steps
         saved = state.stateful_callbacks.setdefault(type(self).__name__, {})
-        if not state.global_step or args.ignore_data_skip:
-            return
-        if "sampler" not in saved:
-            raise ValueError(
-                "this checkpoint was trained in another order, without gpusample: "
-                "pass ignore_data_skip=True to go on from the start of its epoch"
+        if state.global_step and not args.ignore_data_skip:
+            self._resume(loader, saved)
+        elif state.global_step:
+            loader.set_epoch(int(state.epoch or 0))  # the Trainer does not reach a loader that is wrapped
+
+    def _resume(self, loader: DataLoader[Any], saved: dict[str, Any]) -> None:
+        if "sampler" not in saved or "unfinished" in saved:
+            cause = (
+                "was saved between two of DeepSpeed's sequence-parallel parts of a batch, where gpusample cannot resume"
+                if "sampler" in saved
+                else "was trained in another order, without gpusample"
             )
+            raise ValueError(
+                f"this checkpoint {cause}: pass ignore_data_skip=True to go on from the start of its epoch"
+            )
+        try:
+            loader.load_state_dict(saved["sampler"])
+        except OtherSequence as error:
+            if "kind" in error.fields and saved["sampler"]["order"].startswith("shuffle"):
+                error.add_note("To go on with its shuffle, pass train_sampler=gpusample.RandomSampler(dataset, seed=0)")
+            raise
         if saved["global_batch"] != self.global_batch:
             raise ValueError(
                 f"the checkpoint has {saved['global_batch']} samples a step and this run has {self.global_batch}. The "
                 "Trainer counts steps, so keep ranks * batch size * gradient_accumulation_steps the same"
             )
-        loader.load_state_dict(saved["sampler"])
 
 
-class Trainer(transformers.Trainer):
-    """The Hugging Face `Trainer`, resuming exactly and at once.
+@contextlib.contextmanager
+def _resuming_through(trainer: Any) -> Iterator[None]:
+    """Before 5.25, the Trainer calls `skip_first_batches` where it now calls `get_resumed_dataloader`."""
+    module, stock = transformers.trainer, transformers.trainer.skip_first_batches
+    if not hasattr(transformers.Trainer, "get_resumed_dataloader"):
+        module.skip_first_batches = trainer.get_resumed_dataloader
+    try:
+        yield
+    finally:
+        module.skip_first_batches = stock
+
+
+class TrainerMixin:
+    """Makes a subclass of the Hugging Face `Trainer`, such as TRL's `SFTTrainer`, resume exactly and at once.
+
+    It must be the first base. The trainer's own sampler or batch sampler is kept, through `CustomSampler`.
 
     Args:
-        args: Those of `transformers.Trainer`.
-        train_sampler: Any gpusample sampler. By default, a shuffle seeded by `data_seed`, or else by `seed`.
-        kwargs: Those of `transformers.Trainer`.
+        args: Those of the trainer.
+        train_sampler: Any gpusample sampler, in place of the trainer's own.
+        kwargs: Those of the trainer.
 
     Example:
         >>> import transformers
-        >>> arguments = transformers.TrainingArguments("run", data_seed=7, use_cpu=True, report_to="none")
-        >>> trainer = Trainer(torch.nn.Linear(1, 1), arguments, train_dataset=[{"input": [0.0]}] * 20)
-        >>> trainer.get_train_dataloader().sampler
-        <RandomSampler shuffle size=20 num_samples=20 seed=7 epoch=0>
+        >>> class Resumable(TrainerMixin, transformers.Seq2SeqTrainer):
+        ...     pass
     """
 
+    args: Any
+    accelerator: Any
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        if transformers.Trainer in cls.__mro__[: cls.__mro__.index(TrainerMixin)]:
+            raise TypeError(f"gpusample's TrainerMixin would do nothing in {cls.__name__}: make it the first base")
+
     def __init__(self, *args: Any, train_sampler: Sampler | None = None, **kwargs: Any) -> None:
+        if tuple(map(int, transformers.__version__.split(".")[:2])) < OLDEST:
+            callers.warn(f"gpusample may not resume exactly with Transformers {transformers.__version__}: use 4.57 on")
         super().__init__(*args, **kwargs)
         self.train_sampler = train_sampler
-        self.add_callback(GpusampleState())
+        self.add_callback(GpusampleState())  # type: ignore[attr-defined]
+
+    def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
+        with _resuming_through(self):
+            return super()._inner_training_loop(*args, **kwargs)  # type: ignore[misc]
 
     def get_train_dataloader(self) -> DataLoader[Any]:
         """Build the loader to train on.
 
         Returns:
-            A gpusample loader with the settings of the one that the stock Trainer would use.
+            A gpusample loader with the settings of the one that the trainer would use.
         """
-        stock, args, sampler = super().get_train_dataloader(), self.args, self.train_sampler
+        theirs, args, sampler = super().get_train_dataloader(), self.args, self.train_sampler  # type: ignore[misc]
+        stock, (rank, world) = Stock(theirs), data_parallel(self.accelerator)
+        size = split_batch(stock.batch_size, world) if self.accelerator.split_batches else stock.batch_size
         if sampler is None:
-            strategy = getattr(args, "train_sampling_strategy", "random")
-            if strategy not in ("random", "sequential"):
-                raise ValueError(f"train_sampling_strategy must be 'random' or 'sequential', got {strategy!r}")
-            shard = stock.batch_sampler  # Accelerate has worked out which ranks read the same data
-            sampler = RandomSampler(
-                stock.dataset,
-                shuffle=strategy == "random",
-                seed=args.seed if args.data_seed is None else args.data_seed,
-                rank=getattr(shard, "process_index", None),
-                num_replicas=getattr(shard, "num_processes", None),
-                drop_last=args.dataloader_drop_last,
-            )
-        settings = {name: getattr(stock, name) for name in _LOADER_SETTINGS}
-        return DataLoader(
-            stock.dataset, self._train_batch_size, sampler=sampler, drop_last=args.dataloader_drop_last, **settings
-        )
+            sampler = stock.matched(args.seed if args.data_seed is None else args.data_seed, size)
+        elif not stock.is_plain:
+            callers.warn(f"gpusample's train_sampler replaces this trainer's {stock.name}. Leave it out to keep that")
+        adopt_ranks(schedule := schedule_of(sampler), rank, world, self.accelerator.num_processes)
+        if schedule.ranks.resolve()[1] * schedule.presharded.step < world:
+            callers.warn("ranks will train on the same samples: leave num_replicas out of this gpusample sampler")
+        settings = {name: getattr(theirs, name) for name in _LOADER_SETTINGS}
+        if Reader(sampler).gives_batches():
+            return DataLoader(theirs.dataset, batch_sampler=sampler, **settings)
+        return DataLoader(theirs.dataset, size, sampler=sampler, drop_last=stock.drop_last, **settings)
 
     def get_resumed_dataloader(self, dataloader: DataLoader[Any], num_batches: int) -> DataLoader[Any]:
         """Skip nothing on a resume, since the loader's state is already loaded.
@@ -108,3 +168,20 @@ class Trainer(transformers.Trainer):
             The same loader.
         """
         return dataloader
+
+
+class Trainer(TrainerMixin, transformers.Trainer):
+    """The Hugging Face `Trainer`, resuming exactly and at once.
+
+    Args:
+        args: Those of `transformers.Trainer`.
+        train_sampler: Any gpusample sampler. By default the Trainer's own order, seeded by `data_seed` or `seed`.
+        kwargs: Those of `transformers.Trainer`.
+
+    Example:
+        >>> import transformers
+        >>> arguments = transformers.TrainingArguments("run", data_seed=7, use_cpu=True, report_to="none")
+        >>> trainer = Trainer(torch.nn.Linear(1, 1), arguments, train_dataset=[{"input": [0.0]}] * 20)
+        >>> trainer.get_train_dataloader().sampler
+        <RandomSampler shuffle size=20 num_samples=20 seed=7 epoch=0>
+    """

@@ -1,6 +1,5 @@
 """torch's own samplers, as the matching ones here."""
 
-import weakref
 import zlib
 from typing import Any
 
@@ -8,6 +7,7 @@ import numpy as np
 import torch
 from torch.utils import data
 
+from ..basics import relay
 from ..samplers.base import Sampler
 from ..samplers.batch import BatchSampler
 from ..samplers.reader import Reader
@@ -35,24 +35,6 @@ def _mark(name: str, value: Any) -> Any:
     return None if name == "generator" else value
 
 
-class _SetEpoch:
-    """Stands for the `set_epoch` of torch's sampler, which the user's loop goes on calling."""
-
-    def __init__(self, original: Any) -> None:
-        self._original, self.originals = original, weakref.WeakSet[Original]()
-
-    def __getstate__(self) -> tuple[Any, list["Original"]]:
-        return self._original, list(self.originals)
-
-    def __setstate__(self, state: tuple[Any, list["Original"]]) -> None:
-        self._original, self.originals = state[0], weakref.WeakSet(state[1])
-
-    def __call__(self, epoch: int) -> None:
-        self._original.epoch = epoch
-        for original in self.originals:
-            original.set_epoch(epoch)
-
-
 class Original:
     """A sampler of torch's that the user still holds. What is done to it is followed, or else refused."""
 
@@ -60,11 +42,7 @@ class Original:
         self._theirs, self._ours, self._epoch = theirs, ours, 0
         self._marks = {name: _mark(name, getattr(theirs, name)) for name in names}
         Reader(ours).schedule.watchers.append(self.follow)
-        if hasattr(theirs, "set_epoch"):
-            if not isinstance(theirs.set_epoch, _SetEpoch):
-                theirs.set_epoch = _SetEpoch(theirs)
-            theirs.set_epoch.originals.add(self)
-            self.follow()
+        relay.follow(theirs, self)
 
     def set_epoch(self, epoch: int) -> None:
         self._ours.set_epoch(epoch)
@@ -95,7 +73,7 @@ def converted(theirs: Any, keywords: dict[str, Any], generator: torch.Generator 
     arguments = {name: value for name in names if (value := getattr(theirs, name)) is not None}
     for name in keywords.keys() & arguments.keys():
         if keywords[name] != arguments[name]:
-            raise ValueError(f"got {name}={keywords[name]}, but the sampler has {arguments[name]}: give only one")
+            raise ValueError(f"got {name}={keywords[name]}, but the sampler has {arguments[name]}: give it there")
     if "group" in keywords and "rank" in arguments:
         raise ValueError("got group=, but the sampler already has its rank and num_replicas: give only one")
     arguments |= keywords

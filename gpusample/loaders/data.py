@@ -6,10 +6,12 @@ from typing import Any, TypeVar
 
 import torch
 
-from ..basics import callers, checks, seeds
-from ..samplers.attributes import argument
+from ..basics import checks, seeds
+from ..samplers import trainers
+from ..samplers.attributes import Unread, argument
 from ..samplers.base import SharesState
 from ..samplers.reader import Reader
+from ..samplers.state import State
 from . import seeding
 from .arguments import SizeCheck, Wishes, checked_batches, checked_sampler, choose_batches, choose_sampler
 from .delivery import Delivery
@@ -54,7 +56,7 @@ class DataLoader(SharesState, torch.utils.data.DataLoader[Item]):
         seed: Seeds the shuffle. On several ranks it, or `generator`, is needed.
         rank: This process's rank. By default, its rank in `group`.
         num_replicas: The number of ranks that share an epoch. By default, the size of `group`; 1 reads everything.
-        group: The process group that shares an epoch. By default the whole world, or one process if there is none.
+        group: The process group, or `DeviceMesh` of one dimension, that shares an epoch. By default the whole world.
         pad: If the ranks do not divide an epoch, repeat its start, so that all get as many samples. Like the four
             above, it is for a sampler that the loader makes: a gpusample sampler takes its own.
         seed_samples: Before each sample is fetched, seed the global CPU generators of torch, NumPy and `random` from
@@ -67,6 +69,7 @@ class DataLoader(SharesState, torch.utils.data.DataLoader[Item]):
     """
 
     shuffle, seed_samples = argument("shuffle"), argument("seed_samples")
+    epoch, seed, rank, num_replicas, pad = (Unread("Its sampler has that") for _ in range(5))
 
     def __init__(
         self,
@@ -113,6 +116,8 @@ class DataLoader(SharesState, torch.utils.data.DataLoader[Item]):
             source = sampler = choose_batches(sampler, wishes)
         else:
             source = sampler = choose_sampler(dataset, sampler, wishes)
+        if generator is not None and generator.device.type != torch.get_default_device().type == "cpu":
+            generator = torch.Generator().manual_seed(seeds.resolve(None, generator))  # torch seeds workers on the host
         super().__init__(
             dataset, batch_size, False, sampler, batch_sampler, num_workers, collate_fn, pin_memory, drop_last, timeout,
             worker_init_fn, multiprocessing_context, generator, prefetch_factor=prefetch_factor,
@@ -121,6 +126,7 @@ class DataLoader(SharesState, torch.utils.data.DataLoader[Item]):
         self._source = source if batch_size is None or batch_sampler is not None else self.batch_sampler
         self._plan, self._check_size = Plan(self._source) if recorded is None else None, SizeCheck()
         reader = Reader(self._source)
+        reader.schedule.seeds_samples |= self.seed_samples
         if batch_sampler is not None:
             vars(self)["sampler"] = reader.sampler  # trainers look here to learn that the loader shards itself
         self._check_size(reader, dataset)
@@ -131,6 +137,21 @@ class DataLoader(SharesState, torch.utils.data.DataLoader[Item]):
         if name == "in_order" and not value:
             raise ValueError(_ANY_ORDER)
         super().__setattr__(name, value)
+
+    def state_dict(self) -> State:
+        """Save the place after the last batch that was delivered, whatever has been prepared beyond it.
+
+        Returns:
+            Five plain values, equal on all ranks, that resume with any batch size and any number of ranks.
+        """
+        progress = self._schedule.progress
+        cursor = progress.bookmark().following()
+        if cursor and cursor.running and not (cursor.owner and cursor.owner() is not self._source):
+            progress.warn(
+                "something other than this gpusample loader is reading its sampler, perhaps ahead of training, so a "
+                f"resume from this state may skip batches. With Accelerate, use {trainers.PREPARE}"
+            )
+        return super().state_dict()
 
     @property
     def _index_sampler(self) -> Any:
@@ -150,11 +171,8 @@ class DataLoader(SharesState, torch.utils.data.DataLoader[Item]):
         return torch.utils.data.DataLoader._get_iterator(twin)
 
     def _supply(self, reader: Reader) -> TorchSupply:
-        if reader.schedule.endless and callers.called_from("_PrefetchDataFetcher."):
-            raise RuntimeError(
-                "Lightning reads one batch ahead of a loader with no len(), and each resume would lose it: "
-                "give the sampler epoch_size= instead of endless=True"
-            )
+        if reader.schedule.endless:
+            trainers.check_endless_loader()
         assert self._plan is not None
         return TorchSupply(self, self._plan, self._requests(reader, reader.items()))
 
@@ -171,6 +189,6 @@ class DataLoader(SharesState, torch.utils.data.DataLoader[Item]):
             return self._recorded()
         if isinstance(self._source, torch.utils.data.BatchSampler):
             checked_sampler(self._source.sampler)  # which may have been assigned since
-        reader = Reader(self._source, self)
+        reader = Reader(self._source, self).for_a_loop()
         self._check_size(reader, self.dataset)
         return Delivery(reader, self._supply, self)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.utils.data import Subset, TensorDataset
 
-from ..samplers.attributes import Fixed, Setting
+from ..samplers.attributes import Fixed, Setting, Unread
 from ..samplers.base import SharesState
 from ..samplers.batch import BatchSampler
 from ..samplers.reader import Reader
@@ -110,7 +110,7 @@ class TensorLoader(SharesState):
         seed: Seeds the shuffle. On several ranks it is needed.
         rank: This process's rank. By default, its rank in `group`.
         num_replicas: The number of ranks that share an epoch. By default, the size of `group`; 1 reads everything.
-        group: The process group that shares an epoch. By default the whole world, or one process if there is none.
+        group: The process group, or `DeviceMesh` of one dimension, that shares an epoch. By default the whole world.
         pad: If the ranks do not divide an epoch, repeat its start, so that all get as many samples. Like the four
             above, it is for a sampler that the loader makes: a gpusample sampler takes its own.
 
@@ -122,6 +122,7 @@ class TensorLoader(SharesState):
 
     sampler, batch_size, drop_last = _of_batches("sampler"), _of_batches("batch_size"), _of_batches("drop_last")
     shuffle = Fixed("Make a new one with shuffle=")
+    epoch, seed, rank, num_replicas, pad = (Unread("Its sampler has that") for _ in range(5))
 
     def __init__(
         self,
@@ -157,4 +158,4 @@ class TensorLoader(SharesState):
         return _Gather(_checked(self.tensors), reader)
 
     def __iter__(self) -> Iterator[Any]:
-        return Delivery(self._reader(), self._supply, self)
+        return Delivery(self._reader().for_a_loop(), self._supply, self)

@@ -50,6 +50,18 @@ class Fixed(Setting):
         instance.__dict__[self.name] = value  # a subclass may have its own use for the name
 
 
+class Unread(Setting):
+    """A name that looks like a setting and is none. Programs may have a use of their own for it, so it only warns."""
+
+    def __init__(self, advice: str) -> None:
+        super().__init__(None, self._keep, advice)
+
+    def _keep(self, instance: Any, value: Any) -> None:
+        if (kind := type(instance)).__module__.startswith("gpusample."):
+            callers.warn(f"assigning {self.name} does not change this gpusample {kind.__name__}. {self.__doc__}")
+        instance.__dict__[self.name] = value
+
+
 def is_built(instance: Any) -> bool:
     return "_schedule" in instance.__dict__ or "_source" in instance.__dict__
 

@@ -1,9 +1,10 @@
 """What every sampler offers its users."""
 
+import copy
 import textwrap
 import types
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
 
@@ -12,7 +13,7 @@ from ..compute import dispatch
 from ..devices import choice
 from ..devices.choice import Device
 from . import collectives, pieces, state
-from .attributes import Fixed, Setting, argument
+from .attributes import Fixed, Setting, Unread, argument, is_built
 from .cursor import Point
 from .iteration import Iterated
 from .schedule import Schedule, Scheduled, schedule_of
@@ -25,7 +26,7 @@ seed: An integer from 0 to 2^64 - 1. On several ranks a random sampler needs thi
 generator: Gives the seed, once. With neither, torch's global generator does.
 rank: This process's rank. By default, its rank in `group`.
 num_replicas: The number of ranks that share an epoch. By default, the size of `group`; 1 reads everything.
-group: The process group that shares an epoch. By default the whole world, or one process if there is none.
+group: The process group, or `DeviceMesh` of one dimension, that shares an epoch. By default the whole world.
 drop_last: If the ranks do not divide an epoch, cut its end.
 pad: If they do not and it is not cut, repeat its start, so that all ranks get as many samples.
 endless: Yield the epochs end to end for ever, with no `len`.
@@ -58,11 +59,20 @@ class _Layout:
 class _Plain(_Layout, torch.utils.data.Sampler[Any]):
     """What a user's own sampler class derives from, when it names `Sampler` as its base."""
 
+    def __init__(self, data_source: Any = None) -> None:
+        """Older releases of torch took that argument, and ignored it."""
+
 
 class Resumable(Iterated):
     """A sampler with a state."""
 
     seed = Setting(lambda self: self._schedule.seed, lambda self, seed: self._schedule.set_seed(seed), "The seed.")
+
+    def __copy__(self) -> Self:
+        """A copy has a place of its own."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _schedule=copy.copy(self._schedule))
+        return twin
 
     def state_dict(self) -> State:
         """Save the place that has been reached.
@@ -102,7 +112,7 @@ class Sampler(Resumable, torch.utils.data.DistributedSampler[int]):
 
     epoch = Setting(
         lambda self: self._schedule.current().epoch,
-        lambda self, epoch: self.set_epoch(epoch),
+        lambda self, epoch: self._assign_epoch(epoch),
         "The epoch being read, or else the one that the next iteration reads. Assigning it calls `set_epoch`.",
     )
     drop_last = _flag("drop_last", "Whether to cut the end of an epoch that the ranks do not divide.")
@@ -120,6 +130,7 @@ class Sampler(Resumable, torch.utils.data.DistributedSampler[int]):
     shuffle, replacement = argument("shuffle"), argument("replacement")
     generator = Fixed("A generator only gives the seed, at construction. Assign seed, or call set_epoch")
     weights = Fixed("Make a new one with other weights")
+    endless, epoch_size = Unread("Make a new one with endless="), Unread("Make a new one with epoch_size=")
 
     __class_getitem__ = classmethod(types.GenericAlias)  # type: ignore[var-annotated]
 
@@ -133,6 +144,15 @@ class Sampler(Resumable, torch.utils.data.DistributedSampler[int]):
             raise TypeError("gpusample.Sampler is only a base: for an order of your own, use gpusample.CustomSampler")
         self.__dict__["shuffle"] = schedule.order.random
         self._schedule = schedule
+
+    def _assign_epoch(self, epoch: int) -> None:
+        if vars(self).get("_assigning"):  # a subclass's set_epoch assigns it, as torch's does
+            return self._schedule.set_epoch(checks.integer("epoch", epoch))
+        self._assigning = True
+        try:
+            self.set_epoch(epoch)
+        finally:
+            self._assigning = False
 
     def _all_samples(self) -> int:
         if self._schedule.length is None:
@@ -176,7 +196,7 @@ class Sampler(Resumable, torch.utils.data.DistributedSampler[int]):
         Args:
             epoch: Its number, from 0. A loaded state still holds, unless this is later than the state's epoch.
         """
-        self._schedule.progress.set_epoch(checks.integer("epoch", epoch))
+        self._schedule.set_epoch(checks.integer("epoch", epoch))
 
     def seek(self, position: int) -> None:
         """Skip or go back within the current epoch. A loop that is running goes on from there.
@@ -236,7 +256,7 @@ class SharesState(Scheduled):
         Args:
             epoch: Its number, from 0. A loaded state still holds, unless this is later than the state's epoch.
         """
-        if hasattr(holder := self._holder(), "set_epoch"):
+        if is_built(self) and hasattr(holder := self._holder(), "set_epoch"):  # a subclass may skip __init__
             holder.set_epoch(epoch)
 
     def state_dict(self) -> State:

@@ -59,7 +59,7 @@ class BatchSampler(SharesState, Iterated, torch.utils.data.BatchSampler):
             raise TypeError(
                 f"sampler must be a gpusample sampler, got {type(sampler).__module__}.{type(sampler).__name__}. Wrap "
                 "it: gpusample.CustomSampler(sampler, seed=0). If Lightning put that one in, use gpusample.DataLoader "
-                "or Trainer(use_distributed_sampler=False)"
+                "with batch_size=, or Trainer(use_distributed_sampler=False) and no overfit_batches"
             )
         refuse_override(sampler)
         self._source = sampler

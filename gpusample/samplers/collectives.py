@@ -5,7 +5,7 @@ from typing import Any
 import torch.distributed as dist
 
 from ..basics import seeds
-from .ranks import has_process_group
+from ..basics.agreement import has_process_group
 
 
 def shared_seed(seed: int | None, own: int | None = None) -> int:

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from ..basics import seeds
+from ..basics import relay, seeds
 from ..devices.choice import Device
-from ..orders.custom import CustomOrder, is_fixed
+from ..orders.custom import CustomOrder, is_fixed, layers
 from .attributes import argument
 from .base import Sampler, with_common_arguments
 from .ranks import Ranks
@@ -60,6 +60,8 @@ class CustomSampler(Sampler):
         )  # fmt: skip
         schedule.seed = seed
         super().__init__(schedule)
+        for layer in layers(source):
+            relay.follow(layer, self)
 
     def load_state_dict(self, state_dict: State) -> None:
         """Adopt a state's seed, epoch and position. A loop that is running goes on from there.

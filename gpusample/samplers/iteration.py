@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any, Self
 
+from ..basics import callers
 from .reader import Reader
 from .schedule import Scheduled
 from .state import State
@@ -51,7 +52,7 @@ class Iterated(Scheduled):
     """A sampler or a batch sampler."""
 
     def __iter__(self) -> Iteration:
-        return Iteration.over(Reader(self))
+        return Iteration.over(Reader(self).for_a_loop())
 
 
 def refuse_override(source: object) -> None:
@@ -61,3 +62,6 @@ def refuse_override(source: object) -> None:
             f"{type(source).__name__} overrides __iter__, which gpusample would bypass here, since it reads samplers "
             "by position. Give it num_replicas=1 and wrap it in gpusample.CustomSampler, or use torch's DataLoader"
         )
+    own = type(source).__len__.__module__ if hasattr(source, "__len__") else "torch."
+    if isinstance(source, Iterated) and not own.startswith(("gpusample.", "torch.")):
+        callers.warn(f"{type(source).__name__} overrides __len__, which does not change what gpusample's loaders yield")

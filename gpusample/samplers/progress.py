@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from ..basics import callers
 from .bookmark import Bookmark, Sequel
 from .cursor import FINISHED, Cursor, Point
+from .trainers import CALLBACK
 
 _ABANDONED = (
     "this gpusample sampler starts from the same place for the third time, because no iteration ran to its end. "
@@ -21,6 +22,14 @@ _SIDE_BY_SIDE = (
 _RESTARTED = (
     "this gpusample sampler was left in mid-epoch, and another loader or batch size is now starting that epoch again. "
     "To continue where it stopped, call sampler.load_state_dict(sampler.state_dict()) first. To start again, seek(0)"
+)
+_OVERLAP = (
+    "this endless gpusample sampler has already read into the epoch that set_epoch chose, so samples come again. "
+    "Keep one iterator for the whole run, or pass epoch_size instead of endless=True"
+)
+_DROPPED = (
+    "this gpusample sampler loaded position {0.position} of epoch {0.epoch}, and set_epoch({1}) drops the rest of that "
+    'epoch. Start the loop at state["epoch"]; with Lightning, use ' + CALLBACK + ". To go on, seek(0) after set_epoch"
 )
 
 
@@ -41,11 +50,13 @@ class Progress:
         self._paused: list[_Paused] = []  # oldest first
         self._peeked: tuple[Bookmark, Point] | None = None  # what the last peek left, and the state's point then
         self._warned: set[str] = set()
+        self._cycling = False
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_now": self.bookmark(), "_before": None, "_paused": [], "_peeked": None}
 
-    def _warn(self, message: str) -> None:
+    def warn(self, message: str) -> None:
+        """Once for this sampler."""
         if message not in self._warned:
             self._warned.add(message)
             callers.warn(message)
@@ -64,7 +75,7 @@ class Progress:
                 other = self._now.cursor
                 self._switch(paused.bookmark)
                 if other and other.items > 1 and (other.shard.order.random or other.saved):
-                    self._warn(_SIDE_BY_SIDE)
+                    self.warn(_SIDE_BY_SIDE)
                 break
         return self._now
 
@@ -77,7 +88,19 @@ class Progress:
         for cursor in self._running():
             cursor.interrupt()
 
+    @property
+    def cycling(self) -> bool:
+        """Whether `set_epoch` is ignored, so that each finished epoch leads to the next."""
+        return self._cycling
+
+    @cycling.setter
+    def cycling(self, value: bool) -> None:
+        self._cycling = value
+        self.bookmark().forget_epochs()
+
     def set_epoch(self, epoch: int) -> None:
+        if self._cycling:
+            return
         for bookmark in (self.bookmark(), *(paused.bookmark for paused in self._paused)):
             bookmark.set_epoch(epoch)
         self._before = self._peeked = None
@@ -105,12 +128,18 @@ class Progress:
         self._switch(bookmark)
         self._before, self._peeked = before, None
         if complaint:
-            self._warn(complaint)
+            self.warn(complaint)
 
     @staticmethod
     def _judge(base: Bookmark, bookmark: Bookmark, new: Cursor) -> str | None:
         """Count a start that repeats the last one, and say what is wrong with it."""
-        old, bookmark.repeats = base.cursor, 0
+        old, loaded, bookmark.repeats = base.cursor, base.resumes, 0
+        if loaded and 0 < loaded.position < FINISHED and loaded.epoch < new.origin.epoch:
+            return _DROPPED.format(loaded, new.origin.epoch)
+        if old and old.shard.length is None and old.shard.seed == new.shard.seed and not loaded:
+            gap = (new.origin.epoch - old.origin.epoch) * old.shard.order.length + new.origin.position
+            if old.origin.epoch < new.origin.epoch and gap < old.point.position and old.shard.order.random:
+                return _OVERLAP
         if not old or not old.items or (old.origin, old.shard.seed) != (new.origin, new.shard.seed):
             return None
         if old.shard.order.description != new.shard.order.description:

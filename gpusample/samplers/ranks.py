@@ -1,22 +1,42 @@
 """Which rank this process is, found as late as possible."""
 
-import os
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from ..basics import callers, checks
+from ..basics import checks
+from ..basics.agreement import has_process_group, processes
 
-# Accelerate's and Lightning's code that splits a loader's batches among the ranks itself.
-_SHARDERS = ("BatchSamplerShard.", "DataLoaderDispatcher.", "_DatasetSamplerWrapper.")
+EVERYONE = ()  # as `peers`: all the ranks of the default process group
 
 
-def has_process_group() -> bool:
-    return dist.is_available() and dist.is_initialized()
+def _as_group(group: Any) -> Any:
+    if hasattr(group, "mesh_dim_names"):
+        if group.ndim != 1:
+            raise ValueError(
+                f"group is a DeviceMesh of {group.ndim} dimensions, {group.mesh_dim_names}: pass the data-parallel "
+                "one, such as mesh['dp']. If there are two, flatten them into one first"
+            )
+        return group.get_group()
+    if not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
+        raise TypeError(f"group must be a process group or DeviceMesh that this rank belongs to, got {group!r}")
+    return group
+
+
+class _Carried(NamedTuple):
+    """What a copy knows of the process that it came from."""
+
+    rank: int
+    world: int
+    process: int  # that one's rank in the default group
+    grouped: bool  # whether the numbers came from a group or a trainer, which cannot be copied
 
 
 class Ranks:
-    """The arguments, else `group`, else the default process group, else one process."""
+    """The arguments, else `group`, else a trainer's ranks, else the default process group, else one process."""
+
+    trainers: tuple[int, int] | None = None  # the data-parallel rank and size, once an integration has said them
+    _carried: _Carried | None = None
 
     def __init__(self, rank: int | None, world: int | None, group: Any = None) -> None:
         self.given_world = None if world is None else checks.integer("num_replicas", world, 1, checks.MAX_RANKS)
@@ -25,37 +45,61 @@ class Ranks:
         )
         if self.given_world == 1:
             self._rank = 0
-        if group is not None and not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
-            raise TypeError(f"group must be a process group that this rank belongs to, got {group!r}")
-        self._group = group
+        self.given = {"rank": self._rank, "num_replicas": self.given_world, "group": group}
+        self._group = None if group is None else _as_group(group)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = self.__dict__ | {"_group": None, "trainers": None, "given": self.given | {"group": None}}
+        if has_process_group() and not (self._carried and self._carried.grouped):
+            grouped = self._group is not None or self.trainers is not None
+            state["_carried"] = _Carried(*self.resolve(), dist.get_rank(), grouped)
+        return state
 
     @property
-    def given(self) -> dict[str, Any]:
-        return {"rank": self._rank, "num_replicas": self.given_world, "group": self._group}
+    def chosen(self) -> bool:
+        """Whether the user said which ranks share an epoch."""
+        return bool(self.given_world or self._group is not None or (self._carried and self._carried.grouped))
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A process group cannot be pickled, so its numbers travel."""
-        return Ranks, (self._rank, self.given_world) if self._group is None else self.resolve()
+    def _found(self, iterating: bool) -> tuple[int, int] | None:
+        carried = self._carried
+        if self._group is not None:
+            return dist.get_rank(self._group), dist.get_world_size(self._group)
+        if self.trainers:
+            return self.trainers
+        if not has_process_group():
+            return carried and carried[:2]
+        if not (carried and carried.grouped):
+            return dist.get_rank(), dist.get_world_size()
+        if iterating and carried.process != dist.get_rank():
+            raise RuntimeError(
+                f"this gpusample sampler was copied from rank {carried.process} to rank {dist.get_rank()}, and its "
+                "group could not come with it, so it would read that rank's samples. Build it on each rank"
+            )
+        return carried[:2]
 
     def resolve(self, iterating: bool = False) -> tuple[int, int]:
         """(rank, world size). Until it is `iterating`, a sampler may yet be given a process group."""
         rank, world = self._rank, self.given_world
         if rank is not None and world is not None:
             return rank, world
-        if has_process_group():
-            world = world or dist.get_world_size(self._group)
-            rank = dist.get_rank(self._group) if rank is None else rank
-        elif iterating:
-            launched = os.environ.get("WORLD_SIZE", "1")
-            if world is not None or rank or (launched.isdigit() and int(launched) > 1):
-                found = f"num_replicas={world}" if world else f"rank={rank}" if rank else f"WORLD_SIZE={launched}"
-                raise RuntimeError(
-                    f"got {found} but there is no process group, so every rank would read the same samples: call "
-                    "torch.distributed.init_process_group before iterating, or pass both rank= and num_replicas="
-                )
-        else:
+        if found := self._found(iterating):
+            rank, world = found[0] if rank is None else rank, world or found[1]
+        elif not iterating:
             return rank or 0, world or 1
+        elif world is not None or rank or processes() > 1:
+            cause = f"num_replicas={world}" if world else f"rank={rank}" if rank else f"WORLD_SIZE={processes()}"
+            raise RuntimeError(
+                f"got {cause} but there is no process group, so every rank would read the same samples: call "
+                "torch.distributed.init_process_group before iterating, or pass both rank= and num_replicas="
+            )
         return checks.integer("rank", rank or 0, 0, (world or 1) - 1), world or 1
+
+    def peers(self) -> tuple[int, ...] | None:
+        """The ranks that must have the same sequence as this one, if that is known."""
+        if self._group is not None:
+            return tuple(dist.get_process_group_ranks(self._group))
+        trainers = self.trainers is not None and self.trainers == self.resolve()
+        return EVERYONE if trainers or self.resolve()[1] == dist.get_world_size() else None
 
 
 class Stride(NamedTuple):
@@ -65,21 +109,18 @@ class Stride(NamedTuple):
     step: int
 
     @property
+    def chosen(self) -> bool:
+        return True
+
+    @property
     def given(self) -> dict[str, Any]:
         return {"rank": self.start, "num_replicas": self.step, "group": None}
 
     def resolve(self, iterating: bool = False) -> tuple[int, int]:
         return self
 
+    def peers(self) -> tuple[int, ...] | None:
+        return EVERYONE if self.step == dist.get_world_size() else None
+
 
 WHOLE = Stride(0, 1)
-
-
-def refuse_second_sharding() -> None:
-    if callers.called_from(*_SHARDERS):
-        raise RuntimeError(
-            "this sampler shards itself and the trainer shards it again, which would drop most of the data. With "
-            "Accelerate, use gpusample.integrations.accelerate.prepare_loader instead of accelerator.prepare(loader); "
-            "with Transformers, gpusample.integrations.transformers.Trainer; with Lightning, "
-            "use_distributed_sampler=False. Or give the sampler num_replicas=1"
-        )

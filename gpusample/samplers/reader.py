@@ -4,7 +4,7 @@ import itertools
 import operator
 import weakref
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import torch
 
@@ -19,6 +19,18 @@ from .state import State
 from .whole import WholeEpoch
 
 _SINGLY = Batching()
+_CYCLED = (
+    "itertools.cycle stores the first pass of this gpusample sampler and replays it, so the order never changes, the "
+    "state stops, and after a resume only the rest of one epoch is ever seen. Give the sampler endless=True instead"
+)
+
+
+class Step(NamedTuple):
+    """One item from each rank."""
+
+    world: int
+    size: int | None  # the samples in each, if it is a batch of positions
+    real: int  # the positions, of all ranks, that are no padding
 
 
 class Reader:
@@ -30,6 +42,7 @@ class Reader:
     """
 
     _cursor: Cursor | None = None
+    _peek = False  # whether it is already known to be one
     _failed = False  # whether the last item counted could not be loaded, and the loop has not yet gone on
 
     def __init__(self, source: Any, owner: object = None) -> None:
@@ -39,10 +52,16 @@ class Reader:
         owner = self._batches if owner is None else owner
         self._owner = None if owner is None else weakref.ref(owner)
 
+    def for_a_loop(self) -> Self:
+        """Call in `__iter__`."""
+        if not self.schedule.endless and callers.called_by_cycle():
+            self.schedule.progress.warn(_CYCLED)
+        return self
+
     def __del__(self) -> None:
         if (cursor := self._cursor) and cursor.running:
             cursor.died = self._failed
-            self.schedule.progress.stop(cursor, callers.dropped_by_a_peek())
+            self.schedule.progress.stop(cursor, self._peek or callers.dropped_by_a_peek())
 
     def _batching(self) -> Batching:
         if (batches := self._batches) is None:
@@ -54,6 +73,7 @@ class Reader:
         cursor, batches, self._failed = self._cursor, self._batches, False
         if cursor is None or not (cursor.running or cursor.ended):
             self.schedule.refresh()
+            self._peek = callers.prefetching_for_a_peek()
             self._cursor = self.schedule.begin(self._batching(), self._owner, cursor)
             return True
         if batches is not None and (batches.batch_size, batches.drop_last) != cursor.batching and not cursor.ended:
@@ -120,13 +140,32 @@ class Reader:
         """The loop is being told that there is no more."""
         if (cursor := self._cursor) and not cursor.ended:
             cursor.ended = True
-            self.schedule.progress.stop(cursor, not cursor.items and callers.inside_a_peek())
+            self.schedule.progress.stop(cursor, self._peek or (not cursor.items and callers.inside_a_peek()))
+            self.schedule.look_at_ranks()
 
     @property
     def finished(self) -> bool:
         """Whether this rank's last item has been delivered."""
         cursor = self._cursor or self.schedule.progress.bookmark().following()
         return cursor is not None and cursor.finished
+
+    def last_step(self) -> Step:
+        """That of the item last delivered."""
+        cursor = self._cursor or self.schedule.progress.bookmark().cursor
+        if not cursor or not cursor.handed:  # a load has come since
+            return Step(0, None, 0)
+        shard, whole = cursor.shard, cursor.batching.size
+        before = cursor.samples - whole
+        size = whole if cursor.total is None else min(whole, cursor.total - before)
+        left = size * shard.world if shard.length is None else shard.length - shard.position - before * shard.world
+        return Step(shard.world, size if whole > 1 else None, min(size * shard.world, left))
+
+    def gives_batches(self) -> bool:
+        """Whether the sampler's own items are lists."""
+        shard = (
+            self.schedule.shard(self.schedule.current()._replace(position=0)) if self.schedule.order.numbered else None
+        )
+        return bool(shard and shard.count and isinstance(pieces.objects(self.schedule, shard, 0, 1)[0], list))
 
     def state_dict(self) -> State:
         cursor = self._cursor

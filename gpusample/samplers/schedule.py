@@ -1,20 +1,22 @@
 """Gives an order epochs, ranks and state."""
 
+import copy
 from collections.abc import Callable, Sized
 from typing import Any
 
 import torch
 
 from ..basics import checks, seeds
+from ..basics.agreement import Agreement, has_process_group
 from ..devices.choice import CPU, Device, Target
 from ..orders.base import Order
 from ..orders.composed import Recut
-from . import state
+from . import state, trainers
 from .bookmark import Sequel
 from .cursor import FINISHED, Batching, Cursor, Point
 from .placement import Placement
 from .progress import Progress
-from .ranks import WHOLE, Ranks, Stride, refuse_second_sharding
+from .ranks import EVERYONE, WHOLE, Ranks, Stride
 from .shard import Remainder, Shard
 from .state import State
 
@@ -25,6 +27,10 @@ class Schedule:
     Most arguments are those of the samplers. `dataset` is checked for a change of size before each iteration.
     `presharded` is the slice of all ranks' sequence that the order is, if it is not the whole.
     """
+
+    attended = False  # whether an integration looks after it under the trainer that is running
+    loaded = False  # whether it has been given a state, a position or a seed since it was made
+    seeds_samples = False  # whether it was given to a loader with seed_samples=True
 
     def __init__(
         self,
@@ -44,6 +50,7 @@ class Schedule:
         presharded: Stride = WHOLE,
     ) -> None:
         self.ranks, self.dataset, self.progress, self.presharded = ranks, dataset, Progress(sequel), presharded
+        self._agreement = Agreement()
         self.watchers: list[Callable[[], None]] = []  # called before each iteration and each load
         self.drop_last, self.pad = checks.flag("drop_last", drop_last), checks.flag("pad", pad)
         self.endless = checks.flag("endless", endless) or order.endless
@@ -60,12 +67,19 @@ class Schedule:
         if not self.seeded and isinstance(ranks, Ranks):
             self._require_seed(ranks.given_world or 1)
 
+    def __copy__(self) -> "Schedule":
+        twin, shared = object.__new__(Schedule), {id(self.order): self.order}
+        own = {name: copy.copy(getattr(self, name)) for name in ("ranks", "placement", "_agreement")}
+        vars(twin).update(vars(self), **own, progress=copy.deepcopy(self.progress, shared), watchers=[])
+        return twin
+
     def set_order(self, order: Order) -> None:
         """From the next iteration on."""
         self.order = Recut(order, self._epoch_size) if self._epoch_size else order
 
     def set_seed(self, seed: int) -> None:
         self.seed, self.seeded = checks.integer("seed", seed, 0, checks.MAX_SEED), True
+        self.loaded = True
 
     @property
     def length(self) -> int | None:
@@ -99,6 +113,26 @@ class Schedule:
         self._require_seed(world)
         return self._shard(order or self.order.snapshot(self.seed, point.epoch), point, rank, world)
 
+    def _compare_ranks(self, shard: Shard) -> None:
+        """At the first draw, say what this rank reads. Later, look whether another has said something else."""
+        if self._agreement.stated:
+            return self.look_at_ranks()
+        if (peers := EVERYONE if trainers.shards_it() else self.ranks.peers()) is not None:
+            seed = f" seed={shard.seed}" if shard.order.random else ""
+            self._sequence = self._describe(shard.order, shard.seed, shard.epoch, 0) + seed
+            self._dispute(self._agreement.state((peers, shard.epoch, self.loaded), self._sequence))
+
+    def look_at_ranks(self) -> None:
+        self._dispute(self._agreement.look())
+
+    def _dispute(self, other: str | None) -> None:
+        if other:
+            self.progress.warn(
+                f"the ranks share a gpusample sampler but disagree on it, so samples will be lost and others doubled: "
+                f"this rank has '{self._sequence}' and another '{other}'. Give every rank the same seed= and the whole "
+                "dataset. If each is meant to read a sequence of its own, pass num_replicas=1 and do not shard it"
+            )
+
     # Epochs and state
 
     def refresh(self) -> None:
@@ -112,9 +146,15 @@ class Schedule:
         same = old and (old.seed, old.epoch, old.order.description) == (self.seed, start.epoch, self.order.description)
         cursor = Cursor(self.shard(start, old.order if old and same else None), batching)
         if cursor.shard.world > 1 or self.presharded.step > 1:
-            refuse_second_sharding()
+            trainers.check_sharded_draw(self)
+        if base.resumes and start.position:
+            trainers.check_resumed_draw()
+        if self.seeds_samples:
+            trainers.check_unseeded_samples(self)
         cursor.shard.order.hold(self.seed, start.epoch)
         cursor.owner = owner
+        if has_process_group():
+            self._compare_ranks(cursor.shard)
         self.progress.begin(cursor, base, start)
         return cursor
 
@@ -124,7 +164,12 @@ class Schedule:
         cursor = bookmark.following()
         return cursor.origin if cursor and cursor.running else bookmark.start()
 
+    def set_epoch(self, epoch: int) -> None:
+        trainers.check_lightning(self, epoch)
+        self.progress.set_epoch(epoch)
+
     def go_to(self, epoch: int, position: int) -> None:
+        self.loaded = True
         self.progress.load(Point(epoch, FINISHED if position and position == self.length else position))
 
     def _describe(self, order: Order, seed: int, epoch: int, position: int) -> str:

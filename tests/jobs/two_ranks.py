@@ -1,29 +1,21 @@
-"""Checks that need a real process group. Each rank prints the name of each one that it passes."""
+"""Checks that need a real process group."""
 
 import itertools
 import pickle
 
-import lightning
 import pytest
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator
-from augmented import Augmented
+from checks import gathered, run
 
 import gpusample as gs
 from gpusample.compat import dinov3, videocomposer, yourmt3
-from gpusample.integrations.accelerate import prepare_loader
 
 early, unseeded = gs.RandomSampler(10, seed=1), gs.RandomSampler(10)
 dist.init_process_group("gloo")
 RANK = dist.get_rank()
 torch.manual_seed(RANK)
-
-
-def gathered(value):
-    everyone = [None, None]
-    dist.all_gather_object(everyone, value)
-    return everyone
 
 
 def check_ranks_are_resolved_late():
@@ -79,82 +71,10 @@ def check_drop_ins_share_one_random_seed():
     assert next(iter(dinov3.InfiniteSampler(sample_count=10))) == RANK
 
 
-def check_accelerate_cannot_shard_twice():
-    accelerator = Accelerator(cpu=True)
-    for sampler in (gs.RandomSampler(48, seed=0), dinov3.InfiniteSampler(sample_count=48)):
-        with pytest.raises(RuntimeError, match="prepare_loader"):
-            next(iter(accelerator.prepare(torch.utils.data.DataLoader(range(48), 4, sampler=sampler))))
-    whole = torch.utils.data.DataLoader(range(48), 4, sampler=gs.RandomSampler(48, seed=0, num_replicas=1))
-    for loader in (accelerator.prepare(whole), prepare_loader(accelerator, gs.DataLoader(range(48), 4, True, seed=0))):
-        assert accelerator.gather(torch.cat(list(loader))).sort().values.tolist() == list(range(48))
+def check_a_drop_in_cannot_be_sharded_again():
+    loader = torch.utils.data.DataLoader(range(48), 4, sampler=dinov3.InfiniteSampler(sample_count=48))
+    with pytest.raises(RuntimeError, match="prepare_loader"):
+        next(iter(Accelerator(cpu=True).prepare(loader)))
 
 
-def check_accelerate_steps_on_an_epochs_last_batch():
-    accelerator, synced = Accelerator(cpu=True, gradient_accumulation_steps=2), []
-    for _ in prepare_loader(accelerator, gs.DataLoader(range(6), 1)):
-        with accelerator.accumulate():
-            synced.append(accelerator.sync_gradients)
-    assert synced == [False, True, True]
-
-
-class Recorder(lightning.LightningModule):
-    def __init__(self):
-        super().__init__()
-        self.weight, self.seen = torch.nn.Parameter(torch.zeros(1)), []
-
-    def training_step(self, batch):
-        self.seen += batch.tolist()
-        return self.weight.sum()
-
-    def predict_step(self, batch):
-        return batch
-
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters())
-
-
-def trainer():
-    quiet = {
-        "logger": False,
-        "enable_checkpointing": False,
-        "enable_progress_bar": False,
-        "enable_model_summary": False,
-    }
-    return lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=2, **quiet)
-
-
-def refusal(loader):
-    """The first error of a fit: Lightning's teardown raises another on top of it."""
-    with pytest.raises((RuntimeError, TypeError)) as caught:
-        trainer().fit(Recorder(), loader)
-    return str(caught.value.__context__ or caught.value)
-
-
-def check_lightning_keeps_a_batch_sampler_or_is_refused():
-    def batches():
-        return gs.BatchSampler(gs.RandomSampler(8, seed=1), 2)
-
-    trainer().fit(task := Recorder(), gs.DataLoader(range(8), batch_sampler=batches()))
-    assert task.seen == [x for epoch in (0, 1) for x in gs.Permutation(8, 1, epoch=epoch)[RANK::2].tolist()]
-    assert "use_distributed_sampler=False" in refusal(torch.utils.data.DataLoader(range(8), batch_sampler=batches()))
-    assert "use_distributed_sampler=False" in refusal(torch.utils.data.DataLoader(range(8), None, sampler=batches()))
-
-
-def check_lightning_predicts_and_refuses_an_endless_loader():
-    class Hooked(Recorder):
-        def predict_dataloader(self):
-            return gs.DataLoader(range(8), batch_size=2, shuffle=True, seed=1)
-
-    for task, loader in [(Recorder(), Hooked().predict_dataloader()), (Hooked(), None)]:
-        assert torch.cat(trainer().predict(task, loader)).equal(gs.randperm(8, seed=1)[RANK::2])
-    noisy = [gs.DataLoader(Augmented(), 3, seed=1, seed_samples=True) for _ in range(2)]
-    assert torch.cat(trainer().predict(Recorder(), noisy[0])).equal(torch.cat(list(noisy[1])))
-    assert "epoch_size" in refusal(gs.DataLoader(range(8), sampler=gs.RandomSampler(8, seed=1, endless=True)))
-
-
-for name, check in list(globals().items()):
-    if name.startswith("check_"):
-        check()
-        print(f"passed {name}\n", end="", flush=True)
-dist.barrier()
-dist.destroy_process_group()
+run(globals())

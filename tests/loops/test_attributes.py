@@ -114,3 +114,11 @@ def test_torchs_loader_uses_an_overridden_iter_and_ours_refuses_a_batch_samplers
     assert sorted(flat(torch.utils.data.DataLoader(range(8), 2, sampler=EvenOnly(8)))) == [0, 2, 4, 6]
     with pytest.raises(TypeError, match="Reversed overrides __iter__"):
         gs.DataLoader(range(8), batch_sampler=Reversed(gs.RandomSampler(8), 2))
+
+
+def test_a_subclass_may_keep_torchs_own_set_epoch():
+    class Mine(gs.DistributedSampler):
+        set_epoch = torch.utils.data.DistributedSampler.set_epoch
+
+    (sampler := Mine(9)).set_epoch(3)
+    assert list(sampler) == list(gs.Permutation(9, epoch=3))

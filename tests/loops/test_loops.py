@@ -238,3 +238,12 @@ def test_a_counted_loop_whose_last_batch_fails_goes_on_to_the_next_epoch():
             with contextlib.suppress(OSError):
                 seen += next(iterator)
     assert seen == [index for epoch in expected for index in epoch if index != expected[0][-1]]
+
+
+@pytest.mark.parametrize("position", [0, 31])
+def test_a_peek_through_torchs_loader_whose_workers_reach_the_end_leaves_no_trace(position):
+    sampler = gs.RandomSampler(40, seed=1)
+    sampler.seek(position)
+    loader = torch.utils.data.DataLoader(range(40), 3, sampler=sampler, num_workers=2)
+    next(iter(loader))
+    assert (point(sampler), flat(loader)) == ((0, position), gs.Permutation(40, 1)[position:].tolist())

@@ -1,6 +1,7 @@
 """Loops that probably get other data than was meant have one warning, and their innocent neighbours have none."""
 
 import contextlib
+import itertools
 import warnings
 
 import pytest
@@ -81,3 +82,58 @@ LOADERS = {
 def test_a_sampler_built_for_a_smaller_dataset_warns(loader, kind):
     with one_warning(r"built for \d+ items, but the dataset has 50"):
         assert len(flat(LOADERS[loader](SAMPLERS[kind](seed=1)))) == 30
+
+
+@pytest.mark.parametrize("stack", STACKS)
+def test_itertools_cycle_warns_and_a_generator_of_that_name_does_not(stack):
+    def cycle(loop):
+        while True:
+            yield from loop
+
+    assert len(take(cycle(shuffled(stack)), 30)) == 30
+    with one_warning("itertools.cycle.*endless=True"):
+        itertools.cycle(shuffled(stack))
+
+
+def test_an_endless_sampler_that_is_sent_to_an_epoch_it_has_begun_warns():
+    sampler = gs.RandomSampler(12, seed=1, endless=True)
+    for epoch, count in enumerate([12, 13]):
+        sampler.set_epoch(epoch)
+        take(sampler, count)
+    sampler.set_epoch(2)
+    with one_warning("already read into"):
+        take(sampler, 1)
+
+
+@pytest.mark.parametrize("stack", STACKS)
+def test_dropping_the_rest_of_a_loaded_epoch_warns_and_dropping_nothing_does_not(stack):
+    for position in (0, 12, 6):
+        loop = shuffled(stack)
+        loop.load_state_dict(loop.state_dict() | {"position": position})
+        loop.set_epoch(1)
+        with one_warning("position 6 of epoch 0.*drops the rest") if position == 6 else contextlib.nullcontext():
+            assert flat(loop) == list(gs.Permutation(12, 1, epoch=1))
+
+
+def test_a_name_that_only_looks_like_a_setting_warns():
+    for loop, name in [(shuffled("loader"), "epoch"), (shuffled("tensors"), "seed"), (shuffled("sampler"), "endless")]:
+        assert not hasattr(loop, name)
+        with one_warning(f"assigning {name} does not change"):
+            setattr(loop, name, 1)
+
+
+def test_an_overridden_len_warns():
+    class Short(gs.RandomSampler):
+        def __len__(self):
+            return 2
+
+    with one_warning("Short overrides __len__"):
+        gs.BatchSampler(Short(12), 3)
+
+
+def test_the_state_of_a_loader_whose_sampler_another_reads_warns():
+    loader = shuffled("loader")
+    take(iterator := iter(torch.utils.data.DataLoader(range(12), batch_sampler=loader.batch_sampler)), 1)
+    with one_warning("something other than.*prepare_loader"):
+        loader.state_dict()
+    assert len(list(iterator)) == 3

@@ -1,0 +1,180 @@
+"""gpusample's samplers under Lightning's Trainer and Fabric."""
+
+import functools
+import importlib
+import importlib.util
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from ..loaders.data import DataLoader
+from ..loaders.tensor import TensorLoader
+from ..samplers import trainers
+from ..samplers.base import SharesState
+from ..samplers.schedule import Schedule, schedule_of
+from ._shared import PlacedLoader, adopt_ranks, schedule_in
+
+__all__ = ["SamplerCallback", "setup_loader"]
+
+# Lightning has two names, and a Trainer takes only callbacks of its own.
+_NAMES = [name for name in ("lightning.pytorch", "pytorch_lightning") if importlib.util.find_spec(name.split(".")[0])]
+_Callback: Any = type("_Callback", tuple(importlib.import_module(name).Callback for name in _NAMES), {})
+
+
+def _adopt(schedule: Schedule, strategy: Any) -> None:
+    ranks = getattr(strategy, "distributed_sampler_kwargs", None) or {"rank": 0, "num_replicas": 1}
+    adopt_ranks(schedule, ranks["rank"], ranks["num_replicas"], getattr(strategy, "world_size", 1))
+
+
+class _Feed(NamedTuple):
+    """A training loader that reads a gpusample sampler."""
+
+    number: int  # among all the training loaders
+    loader: Any
+    schedule: Schedule
+    cycles: int  # the sampler's epochs in one of Lightning's
+
+    def go_to(self, epoch: int, batches: int = 0) -> None:
+        """To where it is after that many batches of one of Lightning's epochs."""
+        cycle, batches = divmod(batches, len(self.loader)) if self.cycles > 1 else (0, batches)
+        sized = self.loader.batch_sampler or self.loader.sampler if batches else None
+        position = batches * getattr(sized, "batch_size", 1) * self.schedule.ranks.resolve()[1]
+        length = self.schedule.length
+        ended = length is not None and batches >= len(self.loader)
+        self.schedule.go_to(epoch * self.cycles + cycle, length if length and ended else position)
+
+
+def _feeds(trainer: Any) -> Iterator[_Feed]:
+    combined = trainer.fit_loop._combined_loader
+    for number, loader in enumerate(combined.flattened):
+        if schedule := schedule_in(loader):
+            yield _Feed(number, loader, schedule, trainers.cycles(combined, loader))
+
+
+def _correct(epochs: dict[str, Any], batches: dict[str, Any], epoch: int, counts_steps: bool) -> None:
+    """Mend the counters of a checkpoint whose last batch was of that epoch."""
+    if batches["current"]["processed"] and not batches["is_last_batch"]:  # a stop has counted the epoch as done
+        for counts in epochs.values():
+            counts.update(ready=epoch + 1, started=epoch + 1, processed=epoch, completed=epoch)
+    elif counts_steps and epochs["current"]["processed"] > epoch:  # the next epoch would inherit its count of batches
+        for counts in epochs.values():
+            counts.update(dict.fromkeys(counts, epoch + 1))
+        batches.update(current=dict.fromkeys(batches["current"], 0), is_last_batch=False)
+
+
+def _is_stateful(loader: Any) -> bool:
+    return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+
+
+class SamplerCallback(_Callback):
+    """Makes Lightning's `Trainer` exact with gpusample's samplers, in gpusample's, torch's or torchdata's loader.
+
+    The samplers get the strategy's data-parallel ranks. A run resumes at its next batch from any checkpoint, also
+    after `max_steps`, `max_time` or `should_stop`. The shorter of several loaders has a new order in each cycle, and
+    `predict` gives each item once.
+
+    Example:
+        >>> import lightning
+        >>> trainer = lightning.Trainer(accelerator="cpu", callbacks=[SamplerCallback()], logger=False)
+    """
+
+    def __init__(self) -> None:
+        self._epoch: int | None = None  # that of the last batch trained on
+        self._states: list[Any] | None = None  # the training loaders', from a checkpoint until they are loaded
+        self._undo: list[Callable[[], Any]] = []
+        self._placed = False  # whether the samplers are already at the start of the coming epoch
+
+    def _set(self, holder: Any, name: str, value: Any) -> None:
+        """Until the trainer has finished."""
+        self._undo.append(functools.partial(setattr, holder, name, getattr(holder, name)))
+        setattr(holder, name, value)
+
+    def _attend(self, trainer: Any, process: Callable[[Any], Any], loader: Any) -> Any:
+        if schedule := schedule_in(loader):
+            _adopt(schedule, trainer.strategy)
+            self._set(schedule, "attended", True)
+            if trainer.predicting:
+                self._set(schedule, "pad", False)
+                self._set(schedule, "drop_last", False)
+        return process(loader)
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        strategy = trainer.strategy  # it is shown each loader before Lightning takes its length, and no callback is
+        self._set(strategy, "process_dataloader", functools.partial(self._attend, trainer, strategy.process_dataloader))
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: Any) -> None:
+        while self._undo:
+            self._undo.pop()()
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self.teardown(trainer, pl_module, None)
+
+    def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
+        self._epoch, self._placed = trainer.fit_loop.epoch_progress.current.processed, False
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        checkpoint["gpusample"] = {"epoch": self._epoch}
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if trainer.state.fn != "fit" or "loops" not in checkpoint:
+            return
+        loop = checkpoint["loops"]["fit_loop"]
+        self._states = loop["state_dict"].get("combined_loader", [])
+        epochs = [state["epoch"] for state in self._states if {"format", "order", "epoch"} <= state.keys()]
+        self._epoch = checkpoint.get("gpusample", {"epoch": min(epochs, default=None)})["epoch"]
+        if self._epoch is not None:
+            _correct(loop["epoch_progress"], loop["epoch_loop.batch_progress"], self._epoch, trainer.max_steps != -1)
+
+    def _cycle(self, feed: _Feed) -> None:
+        if feed.cycles > 1 and not feed.schedule.progress.cycling:
+            self._set(feed.schedule.progress, "cycling", True)
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        """Lightning has made its iterators by now, perhaps before it loaded the states or set the epoch."""
+        loop, states, self._states, self._placed = trainer.fit_loop, self._states, None, True
+        progress, combined = loop.epoch_progress.current, loop._combined_loader
+        epoch, batches = progress.processed, loop.epoch_loop.batch_progress.current.processed
+        within = states is not None and (epoch < progress.started if self._epoch is None else epoch == self._epoch)
+        stateful = [number for number, loader in enumerate(combined.flattened) if _is_stateful(loader)]
+        saved = dict(zip(stateful, states, strict=True)) if states else {}
+        for feed in _feeds(trainer):
+            self._cycle(feed)
+            ours = isinstance(feed.loader, SharesState)
+            if states is None and not epoch:
+                continue
+            if feed.number in saved and (within or ours):
+                feed.loader.load_state_dict(saved[feed.number])
+            if not (within and feed.number in saved):
+                feed.go_to(epoch, batches if within else 0)
+            if not ours:
+                combined._iterator.iterators[feed.number] = iter(feed.loader)
+
+    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        for feed in () if self._placed else _feeds(trainer):
+            if feed.cycles > 1:
+                self._cycle(feed)
+                feed.go_to(trainer.fit_loop.epoch_progress.current.processed)
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        self._placed = False
+
+
+def setup_loader(fabric: Any, loader: DataLoader[Any] | TensorLoader) -> PlacedLoader:
+    """Use in place of `fabric.setup_dataloaders(loader)`, which hides the state and sets the epoch from its own count.
+
+    Args:
+        fabric: A launched `Fabric`. The loader gets its data-parallel ranks.
+        loader: A gpusample `DataLoader` or `TensorLoader`.
+
+    Returns:
+        A loader with the same state and `set_epoch`, whose batches are on Fabric's device. `fabric.save` and
+        `fabric.load` take it.
+
+    Example:
+        >>> import lightning
+        >>> loader = setup_loader(lightning.Fabric(accelerator="cpu"), gpusample.DataLoader(range(4), batch_size=2))
+        >>> [batch.tolist() for batch in loader]
+        [[0, 1], [2, 3]]
+    """
+    placed = PlacedLoader(loader, fabric.to_device)
+    _adopt(schedule_of(loader), fabric.strategy)
+    return placed

@@ -1,0 +1,114 @@
+"""What a trainer gets wrong without its integration. These look at the call stack, and only ever raise or warn."""
+
+import sys
+from typing import TYPE_CHECKING, Any
+
+from ..basics import callers
+
+if TYPE_CHECKING:
+    from .schedule import Schedule
+
+CALLBACK = "Trainer(callbacks=[gpusample.integrations.lightning.SamplerCallback()])"
+PREPARE = "gpusample.integrations.accelerate.prepare_loader(accelerator, loader)"
+_WITH_ACCELERATE = f"With Accelerate, use {PREPARE} instead of accelerator.prepare(loader)"
+_MODEL_PARALLEL = "this gpusample sampler would give different rows to ranks that hold parts of one model"
+
+# Accelerate's and Lightning's code that splits a loader's batches among the ranks itself.
+_EACH_RANK_SHARDS = ("BatchSamplerShard.", "_DatasetSamplerWrapper.")
+
+
+def model_parallel_size(state: dict[str, Any]) -> int:
+    """How many neighbouring ranks read the same rows, by the attributes of Accelerate's state."""
+    mesh = state.get("ds_device_mesh") or state.get("device_mesh")
+    sizes = dict(zip(mesh.mesh_dim_names, mesh.shape, strict=True)) if mesh else {}
+    return sizes.get("tp", 1) * sizes.get("cp", 1)
+
+
+def shards_it() -> bool:
+    """Whether a trainer takes this rank's part from the sequence that is being drawn."""
+    return callers.frame_of(*_EACH_RANK_SHARDS) is not None
+
+
+def check_sharded_draw(schedule: "Schedule") -> None:
+    if callers.frame_of(*_EACH_RANK_SHARDS, "DataLoaderDispatcher."):
+        raise RuntimeError(
+            "this gpusample sampler shards itself and the trainer shards it again, which would drop most of the data. "
+            f"{_WITH_ACCELERATE}; with Transformers, gpusample.integrations.transformers.Trainer; with Lightning, "
+            "use_distributed_sampler=False. Or give the sampler num_replicas=1, and one seed= on all ranks"
+        )
+    if callers.frame_of("CustomOrder._list"):
+        raise ValueError(
+            "source shards itself: it reads a gpusample sampler, which gives only this rank's part. CustomSampler "
+            "would shard it again, and most of the data would be lost. Give that sampler num_replicas=1"
+        )
+    frame = None if schedule.ranks.chosen else callers.frame_of("DataLoaderShard.__iter__")
+    if frame and model_parallel_size(sys.modules["accelerate.state"].AcceleratorState._shared_state) > 1:
+        raise RuntimeError(f"{_MODEL_PARALLEL}. {_WITH_ACCELERATE}")
+
+
+def check_resumed_draw() -> None:
+    if callers.frame_of("SkipBatchSampler."):
+        raise RuntimeError(
+            "this gpusample sampler has loaded its place, and skip_first_batches would skip as much again: remove that "
+            "call. With Transformers, use gpusample.integrations.transformers.Trainer"
+        )
+
+
+def check_unseeded_samples(schedule: "Schedule") -> None:
+    if callers.frame_of("DataLoaderShard.", "DataLoaderDispatcher.", "SkipBatchSampler."):
+        schedule.progress.warn(f"this gpusample loader was rebuilt, and lost its seed_samples=True. {_WITH_ACCELERATE}")
+
+
+def check_endless_loader() -> None:
+    if callers.frame_of("_PrefetchDataFetcher."):
+        raise RuntimeError(
+            "Lightning reads one batch ahead of a loader with no len(), and each resume would lose it: "
+            "give the gpusample sampler epoch_size= instead of endless=True"
+        )
+
+
+def cycles(combined: Any, loader: Any) -> int:
+    """How often Lightning starts one of several training loaders in an epoch."""
+    try:
+        return -(-len(combined) // len(loader)) if combined._mode == "max_size_cycle" else 1
+    except (TypeError, NotImplementedError, ZeroDivisionError):
+        return 1
+
+
+def _fault_of_a_fit(schedule: "Schedule", epoch: int, loop: Any, loader: Any) -> str | None:
+    if schedule.order.random and cycles(loop._combined_loader, loader) > 1:
+        return "Lightning cycles the shorter of its training loaders, and would give it the same order in each cycle"
+    if not getattr(loop, "is_resuming", loop.restarting):
+        return None
+    batches, bookmark = loop.epoch_loop.batch_progress, schedule.progress.bookmark()
+    if batches.current.processed and not batches.is_last_batch and not schedule.loaded:
+        return (
+            "Lightning's checkpoint is from the middle of an epoch, and it has not loaded the sampler's place, so "
+            "samples will be lost or repeated. That follows a stop by max_time or should_stop, reading "
+            "estimated_stepping_batches, or a loader with no state"
+        )
+    spent = batches.is_last_batch and batches.current.completed == batches.current.processed
+    if spent and loop.restarting and epoch == loop.epoch_progress.current.started:
+        return "with max_steps, Lightning skips nearly all of the epoch that follows an end-of-epoch checkpoint"
+    if bookmark.cursor and bookmark.cursor.items and bookmark.cursor.shard.epoch != epoch:
+        return f"Lightning started the workers before set_epoch({epoch}), so an earlier epoch's order will be replayed"
+    return None
+
+
+def check_lightning(schedule: "Schedule", epoch: int) -> None:
+    """Lightning calls `set_epoch` for every loader that it runs, before the first batch."""
+    frame = None if schedule.attended else callers.frame_of("_set_sampler_epoch")
+    if not (frame and frame.f_back and (trainer := frame.f_back.f_locals.get("trainer"))):
+        return
+    world, theirs = schedule.ranks.resolve()[1], trainer.distributed_sampler_kwargs
+    if not schedule.ranks.chosen and theirs and theirs["num_replicas"] != world:
+        raise RuntimeError(f"{_MODEL_PARALLEL}. Use {CALLBACK}")
+    if not schedule.ranks.chosen and not theirs and world > 1:
+        fault: str | None = f"this Trainer has one device, but would get only one rank's part of {world}"
+    elif trainer.predicting and schedule.pad and not schedule.drop_last and (schedule.length or 0) % world:
+        fault = "predict will return some items twice, because the sampler pads so that all ranks get as many"
+    else:
+        loader = frame.f_locals["dataloader"]
+        fault = _fault_of_a_fit(schedule, epoch, trainer.fit_loop, loader) if trainer.training else None
+    if fault:
+        schedule.progress.warn(f"gpusample: {fault}. Use {CALLBACK}")

@@ -1,0 +1,229 @@
+"""Lightning in one process. With the callback every run is exact, and without it one that is not says so."""
+
+import pytest
+import torch
+
+import gpusample as gs
+from support import take
+
+lightning = pytest.importorskip("lightning")
+integration = pytest.importorskip("gpusample.integrations.lightning")
+StatefulDataLoader = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
+ModelCheckpoint = lightning.pytorch.callbacks.ModelCheckpoint
+
+pytestmark = pytest.mark.filterwarnings("ignore", "error:.*gpusample")
+
+QUIET = {"accelerator": "cpu", "logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+THE_LINE = r"callbacks=\[gpusample.integrations.lightning.SamplerCallback\(\)\]"
+
+
+class Task(lightning.LightningModule):
+    def __init__(self, stop_at=None, estimate=False):
+        super().__init__()
+        self.weight, self.seen = torch.nn.Parameter(torch.zeros(1)), []
+        self.stop_at, self.estimate = stop_at, estimate
+
+    def training_step(self, batch):
+        self.seen.append([part.tolist() for part in batch] if isinstance(batch, list) else batch.tolist())
+        self.trainer.should_stop |= self.global_step + 1 == self.stop_at
+        return self.weight.sum()
+
+    def validation_step(self, batch):
+        pass
+
+    def configure_optimizers(self):
+        assert not self.estimate or self.trainer.estimated_stepping_batches
+        return torch.optim.SGD(self.parameters())
+
+
+def ours(n=11, **options):
+    return gs.DataLoader(range(n), 3, sampler=gs.RandomSampler(n, seed=1, **options))
+
+
+def theirs(kind, n=11, **options):
+    return kind(range(n), 3, sampler=gs.RandomSampler(n, seed=1), **options)
+
+
+def batches(epochs, n=11):
+    return [batch.tolist() for epoch in range(epochs) for batch in gs.Permutation(n, 1, epoch=epoch)[:].split(3)]
+
+
+def fit(folder, loader, path=None, callback=True, when=None, task=None, validate=False, **options):
+    """The batches trained on. Checkpoints are named by their step."""
+    callbacks = [ModelCheckpoint(folder, "{step}", save_top_k=-1, **when or {})]
+    callbacks += [integration.SamplerCallback()] if callback else []
+    trainer = lightning.Trainer(callbacks=callbacks, **QUIET, **{"max_epochs": 3} | options)
+    trainer.fit(task := task or Task(), loader, gs.DataLoader(range(3), 2) if validate else None, ckpt_path=path)
+    return task.seen
+
+
+def checkpoints(folder):
+    found = sorted((int(path.stem.removeprefix("step=")), path) for path in folder.iterdir())
+    assert found
+    return found
+
+
+WHEN = {
+    "steps": {"every_n_train_steps": 1},
+    "epochs": {"save_on_train_epoch_end": True},
+    "validation": {"save_on_train_epoch_end": False},
+}
+LOADERS = {
+    "gpusample": ours,
+    "torch": lambda: theirs(torch.utils.data.DataLoader, num_workers=1),
+    "torchdata": lambda: theirs(StatefulDataLoader, num_workers=1),
+}
+
+
+@pytest.mark.parametrize("when", WHEN)
+@pytest.mark.parametrize("options", [{}, {"epoch_size": 14}])
+def test_a_plain_run_resumes_from_every_checkpoint_without_the_callback(tmp_path, when, options):
+    plain = {"callback": False, "when": WHEN[when], "validate": True}
+    whole = fit(tmp_path / "first", ours(**options), **plain)
+    expected = gs.RandomSampler(11, seed=1, epoch_size=3 * options.get("epoch_size", 11))
+    assert [index for batch in whole for index in batch] == list(expected)
+    for step, path in checkpoints(tmp_path / "first"):
+        assert fit(tmp_path / "later", ours(**options), path, **plain) == whole[step:], path.name
+
+
+@pytest.mark.parametrize("when", WHEN)
+@pytest.mark.parametrize(("estimate", "max_steps"), [(False, -1), (True, -1), (False, 8)])
+@pytest.mark.parametrize("kind", LOADERS)
+def test_with_the_callback_any_loader_resumes_from_every_checkpoint(tmp_path, kind, estimate, max_steps, when):
+    def run(folder, path=None):
+        options = {"when": WHEN[when], "validate": when == "validation", "max_epochs": 2, "max_steps": max_steps}
+        return fit(tmp_path / folder, LOADERS[kind](), path, task=Task(estimate=estimate), **options)
+
+    assert run("first") == batches(2)
+    for step, path in checkpoints(tmp_path / "first"):
+        assert run(f"from {step}", path) == batches(2)[step:], path.name
+
+
+def test_a_run_that_resumed_at_an_epochs_last_batch_resumes_again(tmp_path):
+    fit(tmp_path / "first", ours(), when=WHEN["steps"])
+    fit(tmp_path / "second", ours(), tmp_path / "first/step=4.ckpt", when=WHEN["steps"])
+    for step, path in checkpoints(tmp_path / "second"):
+        assert fit(tmp_path / "third", ours(), path) == batches(3)[step:], path.name
+
+
+STOPS = {
+    "max_steps": lambda step: {"max_steps": step},
+    "should_stop": lambda step: {"task": Task(stop_at=step)},
+    "max_time": lambda step: {"max_time": {"microseconds": 1}},
+}
+
+
+@pytest.mark.parametrize("validate", [False, True])
+@pytest.mark.parametrize("saved_with_callback", [False, True])
+@pytest.mark.parametrize("stop", STOPS)
+def test_runs_that_stop_gracefully_lose_nothing(tmp_path, stop, saved_with_callback, validate):
+    seen, path = [], None
+    for step in (2, 4, 7) if saved_with_callback and stop != "max_time" else (6,):
+        options = {"callback": saved_with_callback, "validate": validate} | STOPS[stop](step)
+        seen += fit(tmp_path / str(step), ours(), path, **options)
+        path = checkpoints(tmp_path / str(step))[-1][1]
+    assert len(seen) % 4
+    for last in ({}, {"max_steps": 12}):
+        assert seen + fit(tmp_path / "rest", ours(), path, validate=validate, **last) == batches(3)
+
+
+@pytest.mark.parametrize("last", [{}, {"max_steps": 12}])
+@pytest.mark.parametrize("stop", STOPS)
+def test_without_the_callback_a_resume_after_such_a_stop_warns(tmp_path, stop, last):
+    fit(tmp_path, ours(), callback=False, **STOPS[stop](6))
+    with pytest.warns(UserWarning, match=THE_LINE):
+        fit(tmp_path, ours(), checkpoints(tmp_path)[-1][1], callback=False, **last)
+
+
+@pytest.mark.parametrize(
+    ("kind", "step", "estimate", "cause"),
+    [
+        ("gpusample", 6, True, "estimated_stepping_batches"),
+        ("torch", 6, False, "no state"),
+        ("torch", 4, False, "before set_epoch"),
+        ("torchdata", 4, False, "before set_epoch"),
+    ],
+)
+def test_without_the_callback_a_place_that_is_lost_warns(tmp_path, kind, step, estimate, cause):
+    fit(tmp_path, LOADERS[kind](), callback=False, when=WHEN["epochs" if step == 4 else "steps"], max_epochs=2)
+    with pytest.warns(UserWarning, match=f"{cause}.*{THE_LINE}"):
+        fit(tmp_path / "b", LOADERS[kind](), tmp_path / f"step={step}.ckpt", False, task=Task(estimate=estimate))
+
+
+@pytest.mark.parametrize("validate", [False, True])
+def test_without_the_callback_max_steps_after_an_end_of_epoch_checkpoint_warns(tmp_path, validate):
+    options = {"callback": False, "max_steps": 12, "validate": validate, "when": WHEN["epochs"]}
+    fit(tmp_path, ours(), **options)
+    with pytest.warns(UserWarning, match=f"max_steps.*{THE_LINE}"):
+        assert fit(tmp_path / "later", ours(), tmp_path / "step=4.ckpt", **options) != batches(3)[4:]
+
+
+@pytest.mark.parametrize("options", [{"limit_train_batches": 2}, {"limit_train_batches": 2, "max_steps": 6}])
+def test_an_epoch_that_is_cut_short_on_purpose_is_not_continued(tmp_path, options):
+    whole = fit(tmp_path / "first", ours(), **options)
+    assert whole == [batch for i, batch in enumerate(batches(3)) if i % 4 < 2]
+    assert fit(tmp_path / "later", ours(), tmp_path / "first/step=2.ckpt", **options) == whole[2:]
+
+
+@pytest.mark.parametrize("kind", [gs.DataLoader, torch.utils.data.DataLoader])
+@pytest.mark.filterwarnings("default:.*same shuffled epoch")
+def test_the_shorter_of_two_loaders_has_a_new_order_in_each_cycle_and_resumes(tmp_path, kind):
+    def run(folder, path=None):
+        return fit(tmp_path / folder, [ours(15), theirs(kind, 6)], path, when=WHEN["steps"], max_epochs=2)
+
+    whole, short = run("first"), batches(6, 6)
+    assert whole == [list(pair) for pair in zip(batches(2, 15), short[:5] + short[6:11], strict=True)]
+    for step, path in checkpoints(tmp_path / "first"):
+        assert run("later", path) == whole[step:], path.name
+    with pytest.warns(UserWarning, match=f"shorter.*{THE_LINE}"):
+        fit(tmp_path / "plain", [ours(15), theirs(kind, 6)], callback=False, max_epochs=1)
+
+
+@pytest.mark.parametrize("callback", [False, True])
+def test_overfit_batches_repeats_the_first_batches(tmp_path, callback):
+    loader = gs.DataLoader(range(11), 3, shuffle=True, seed=1)
+    assert fit(tmp_path, loader, callback=callback, overfit_batches=2) == [[0, 1, 2], [3, 4, 5]] * 3
+
+
+def test_the_callback_serves_lightnings_other_name_and_leaves_nothing_behind():
+    other = pytest.importorskip("pytorch_lightning")
+
+    class Echo(other.LightningModule):
+        def predict_step(self, batch):
+            return batch
+
+    trainer, loader = other.Trainer(callbacks=[integration.SamplerCallback()], **QUIET), ours(rank=2, num_replicas=3)
+    assert torch.cat(trainer.predict(Echo(), loader)).equal(gs.randperm(11, seed=1)[2::3])
+    assert (loader.sampler.pad, len(loader.sampler)) == (True, 4)
+
+
+def resumed_in_epoch_4():
+    stopped, resumed = ours(), ours()
+    stopped.set_epoch(4)
+    take(stopped, 1)
+    resumed.load_state_dict(stopped.state_dict())
+    return resumed
+
+
+@pytest.mark.parametrize("also_set", [False, True])
+@pytest.mark.parametrize("wrapper", ["fabric", "accelerate"])
+def test_a_wrapper_that_counts_epochs_from_0_goes_on_from_the_loaded_one(wrapper, also_set):
+    loader, seen = resumed_in_epoch_4(), []
+    if wrapper == "fabric":
+        wrapped = lightning.Fabric(accelerator="cpu").setup_dataloaders(loader)
+    else:
+        wrapped = pytest.importorskip("accelerate").Accelerator(cpu=True).prepare(loader)
+    for epoch in (4, 5, 6):
+        if also_set:
+            loader.set_epoch(epoch)
+        seen += [batch.tolist() for batch in wrapped]
+    assert seen == batches(7)[17:]
+
+
+def test_fabric_saves_and_loads_a_loader_that_is_set_up_for_it(tmp_path):
+    fabric = lightning.Fabric(accelerator="cpu")
+    first, second = (integration.setup_loader(fabric, loader) for loader in (resumed_in_epoch_4(), ours()))
+    take(first, 2)
+    fabric.save(tmp_path / "saved", {"loader": first})
+    fabric.load(tmp_path / "saved", {"loader": second})
+    assert [batch.tolist() for _ in range(2) for batch in second] == batches(6)[19:]
