@@ -1,5 +1,9 @@
 """Weights files as people save them give the right values, or an error that names the line."""
 
+import csv
+import io
+import random
+
 import numpy as np
 import pytest
 import torch
@@ -49,6 +53,14 @@ GOOD = {
     "quoted text": TABLE.replace("b,", '"b, the\nsecond",'),
     "spaces": "name   weight\n a  0.5\nb 2 \nc 1250.25\nd 0\n",
     "spaces after commas": TABLE.replace(",", ", "),
+    "bars in a cell": "path,weight,labels\na,0.5,3|7\nb,2,1|4\nc,1250.25,2|2\nd,0,5|6\n",
+    "semicolons in a cell": "text,weight\n" + "".join(f'"{i}; {i}",{v}\n' for i, v in enumerate(VALUES)),
+    "a numeric name beside it": "2024,weight\n" + "".join(f"7,{v}\n" for v in VALUES),
+    "a cell that says weight": TABLE.replace("weight", "score").replace("b,", "weight,"),
+    "a first row that says weight": "weight,a,b\n0.5,x,weight\n2,x,7\n1250.25,x,8\n0,x,9\n",
+    "a long cell": TABLE.replace("b,", "b" * 200_000 + ","),
+    "cells of many lines": "text,weight\n" + "".join('"' + "x = 1\n" * 300 + f'",{v}\n' for v in VALUES),
+    "unnamed decimal commas": GERMAN.replace("weight", "score"),
     "pandas index": pd.DataFrame({"weight": VALUES}).to_csv(),
 }
 
@@ -64,6 +76,9 @@ def test_a_saved_form_gives_the_same_values(tmp_path, form):
         ("id,2023,loss\n1,9,0.5\n2,9,2\n3,9,1250.25\n4,9,0\n", {"column": "Loss"}),
         ("1,0.5\n2,2\n3,1250.25\n4,0\n", {"column": "2"}),
         (PLAIN.replace(".", ","), {"decimal": ","}),
+        ("a;0,5\nb;2,0\nc;1250,25\nd;0,0\n", {"delimiter": ";"}),
+        ("a:0.5\nb:2\nc:1250.25\nd:0\n", {"delimiter": ":"}),
+        (TABLE.replace(",", "\t"), {"delimiter": "tab"}),
         (pd.Series(VALUES).to_csv(index=False), {"skip_lines": 1}),
         (pd.Series(VALUES).to_csv(), {"column": "2"}),
     ],
@@ -102,6 +117,12 @@ def test_an_option_settles_what_is_unclear(tmp_path, content, options):
         ("name;weight\na;1.250\nb;3\n", "line 2: '1.250' could have"),
         ("name;weight\na;0,5\nb;1.250\n", "line 2: '0,5' has a comma, while"),
         (pd.Series(VALUES).to_csv(index=False), "line 1: .*--skip-lines"),
+        ("0\n0.5\n1e-05\n0.25\n", "line 1: .*--skip-lines"),
+        ("0\n3\n5\n", "line 1: .*--skip-lines"),
+        ("name,2024\na,0.5\nb,1\n", "line 1: .*--skip-lines"),
+        ("a;0,5\nb;2,0\nc;1,25\n", "split at ';' or ','.*--delimiter"),
+        ("a,0.5,3|7\nb,0.25,1|4\n", "--delimiter"),
+        ('weight,size\n1,a\n2,"b\n3,c\n4,12"\n5,e\n', "line 3: .*swallow"),
         ("", "empty"),
         ("weight\n", "no row of numbers"),
         (b"PK\x03\x04", "workbook"),
@@ -118,6 +139,60 @@ def test_a_long_file_is_read_whole_and_its_errors_find_their_line(tmp_path):
     for bad in ("x;", "x;y", "", "x;1;2"):
         with pytest.raises(ValueError, match="line 4003"):
             read(tmp_path, "\n".join(["name;weight", *rows[:4000], bad, *rows[4000:]]))
+
+
+WORDS = [
+    "cat",
+    "a b",
+    "x; y",
+    "3|7",
+    "1,2",
+    "4;5",
+    'say "hi"',
+    "two\nlines",
+    "7 8",
+    "é",
+    "a\tb",
+    "weight",
+    "#",
+    "9,1\n2",
+]
+
+
+def written(generator):
+    """A table as `csv` or pandas writes it, its weights, and whether nothing in it is unclear."""
+    pick, rows = generator.choice, generator.choice([1, 2, 3, 6, 40])
+    number = pick([generator.random, lambda: generator.randrange(5000), lambda: 10 ** generator.uniform(-9, 20)])
+    weights, name = [number() for _ in range(rows)], pick(["weight", "weight", "score", "p", None, 0, 2024])
+    pools = [generator.sample(WORDS, pick([1, 2, len(WORDS)])) for _ in range(pick([0, 1, 1, 2]))]
+    columns = [(title, [pick(pool) for _ in weights]) for title, pool in zip(["name", "my tags"], pools, strict=False)]
+    columns.insert(generator.randint(0, len(columns)), (name, weights))
+    frame = pd.DataFrame(dict(columns) if name else {i: cells for i, (_, cells) in enumerate(columns)})
+    style = {"quoting": pick([csv.QUOTE_MINIMAL] * 3 + [csv.QUOTE_ALL]), "lineterminator": pick(["\n", "\r\n"])}
+    delimiter = pick(",,,;\t| ")
+    clear = name == "weight" and delimiter != " " and not any("9,1\n2" in pool for pool in pools)
+    if pick([True, False]):
+        decimal = pick(".,") if delimiter == ";" else "."
+        index = name == "weight" and pick([True, False])
+        return (
+            frame.to_csv(sep=delimiter, index=index, header=name is not None, decimal=decimal, **style),
+            weights,
+            clear,
+        )
+    text = io.StringIO()
+    lines = list(zip(*(cells for _, cells in columns), strict=True))
+    csv.writer(text, delimiter=delimiter, **style).writerows(lines if name is None else [list(frame), *lines])
+    return text.getvalue(), weights, clear
+
+
+def test_whatever_csv_or_pandas_writes_is_read_right_or_refused(tmp_path):
+    generator = random.Random(0)
+    for _ in range(1500):
+        content, weights, clear = written(generator)
+        try:
+            assert read(tmp_path, content) == weights, content
+        except ValueError:
+            assert not clear, content
 
 
 def test_an_unknown_column_lists_the_known_ones(tmp_path):

@@ -51,6 +51,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--replacement", action=argparse.BooleanOptionalAction, help="default: with for --weights, without for N")
     add("--weights", metavar="FILE", help="draw by the weights in a .npy, .pt, CSV or text file")
     add("--column", help="the weights' column: its name, or its number from 1")
+    add("--delimiter", help="a character, tab, space or none, where a file leaves it unclear")
     add("--decimal", choices=[".", ","], metavar="MARK", help="the decimal mark, . or , where a file leaves it unclear")
     add("--skip-lines", type=whole_number, help="the lines above the first weight, where a file leaves it unclear")
     add("--rank", type=whole_number, help="default: $RANK, as torchrun sets it, or 0")

@@ -50,12 +50,12 @@ def _sampler(arguments: argparse.Namespace, rank: int, world: int) -> Sampler:
     if (arguments.n is None) == (arguments.weights is None):
         raise ValueError("give either a number of items or --weights")
     common = {"seed": arguments.seed, "rank": rank, "num_replicas": world, "pad": False, "device": arguments.device}
-    layout = {"column": arguments.column, "decimal": arguments.decimal, "skip_lines": arguments.skip_lines}
+    layout = {name: getattr(arguments, name) for name in ("column", "decimal", "skip_lines", "delimiter")}
     if arguments.weights is not None:
         weights = read_weights(arguments.weights, **layout)
         return WeightedRandomSampler(weights, arguments.num_samples, arguments.replacement is not False, **common)
     if any(value is not None for value in layout.values()):
-        raise ValueError("--column, --decimal and --skip-lines describe a file: they need --weights")
+        raise ValueError("--column, --delimiter, --decimal and --skip-lines describe a file: they need --weights")
     return RandomSampler(checks.integer("N", arguments.n), bool(arguments.replacement), arguments.num_samples, **common)
 
 

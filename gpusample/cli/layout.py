@@ -1,24 +1,38 @@
-"""Works out a text table's delimiter, header and weights column from its first lines.
+"""The ways to read a text table: its delimiter, header and weights column, from its first rows.
 
-A row is an index, so taking a row for a title, or a title for a row, shifts every weight. What could be read in two
-ways is refused, with the option that settles it.
+A row is an index, so taking a row for a title, or a title for a row, shifts every weight.
 """
 
 import collections
 import csv
+import io
 import itertools
 import re
-from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 NO_DELIMITER = "\x1f"
+SAMPLE = 500  # rows that decide the layout
 
-_NUMBER = re.compile(r"[+-]?(\d[\d.,_]*|[.,]\d+)(e[+-]?\d+)?", re.IGNORECASE)
+NUMBER = re.compile(r"\s*[+-]?(\d[\d.,_\xa0\u202f]*|[.,]\d+)(e[+-]?\d+)?\s*", re.IGNORECASE)
 _NEARLY_A_NUMBER = re.compile(r"\W*\d[\d\W]*([a-z]{1,2}[\d\W]*)?", re.IGNORECASE)
 _MISSING = re.compile(r"\W*(n/?a|n\.a|nan|null|none|nil|missing|unknown|inf|infinity|true|false)?\W*|#\S+[!?]", re.I)
 _WEIGHT = re.compile(r"[#\s]*(sample[_ ]?)?weights?", re.IGNORECASE)
+_HEADING = re.compile(r"|id|index|key|name|path|file(_?name)?|label|class|text|item|image", re.IGNORECASE)
+_YEAR = re.compile(r"20[0-4]\d")
 
 Row = list[str]
+
+
+class TableError(ValueError):
+    def __init__(self, line: int, problem: str) -> None:
+        super().__init__(f"line {line}: {problem}")
+
+
+def reader(data: bytes, delimiter: str, skip: int = 0, strict: bool = False) -> Any:
+    csv.field_size_limit(2**31 - 1)
+    lines = itertools.islice(io.TextIOWrapper(io.BytesIO(data), "utf-8"), skip, None)
+    stripped = (line.strip() + "\n" for line in lines) if delimiter == " " else lines
+    return csv.reader(stripped, delimiter=delimiter, skipinitialspace=True, strict=strict)
 
 
 class Layout(NamedTuple):
@@ -28,125 +42,110 @@ class Layout(NamedTuple):
     column: int
 
 
-class TableError(ValueError):
-    def __init__(self, line: int, problem: str) -> None:
-        super().__init__(f"line {line}: {problem}")
+class Sample:
+    """The first rows, split by one delimiter."""
 
+    def __init__(self, data: bytes, delimiter: str, column: str | None, skip_lines: int | None) -> None:
+        self.delimiter, self._column, self._guessing = delimiter, column, skip_lines is None
+        rows, self._rows, self._above = reader(data, delimiter), [], [0]  # the lines above each row
+        for row in itertools.islice(rows, SAMPLE + (skip_lines or 0)):
+            self._rows.append([cell.strip() for cell in row])
+            self._above.append(rows.line_num)
+        filled = [row for row in self._rows if any(row)] or [[]]
+        self.width = collections.Counter(map(len, filled[len(filled) // 2 :][::-1])).most_common(1)[0][0]
+        full = [i for i, row in enumerate(self._rows) if len(row) == self.width]
+        numeric = [i for i in full if any(map(NUMBER.fullmatch, self._rows[i])) and self._rows[i] != ["", "0"]]
+        start = numeric[0] if numeric else len(self._rows)
+        named = [i for i in full if (i <= start or column) and self._names(self._rows[i], full[full.index(i) + 1 :])]
+        named = [i for i in named if i not in numeric or column or (i == 0 and self._numbers_are_names(i))]
+        if skip_lines is not None:
+            start = sum(above < skip_lines for above in self._above[:-1])
+        elif named:
+            start = named[0] + 1 + (named[0] + 1 in named and named[0] + 1 not in numeric)  # a title may have the name
+        self._start, self.skip, self.named = start, self._above[start], start - 1 in named
+        self.header = self._rows[start - 1] if start - 1 in full and any(self._rows[start - 1]) else []
+        self.body = [row for row in self._rows[start:] if len(row) == self.width and any(row)]
+        rows_below = sum(map(any, self._rows[start:]))
+        self.plausible = bool(self.body) and (self.named or 2 * sum(i >= start for i in numeric) > rows_below)
 
-def reader(lines: Iterable[str], delimiter: str, strict: bool = False) -> Any:
-    lines = map(str.strip, lines) if delimiter == " " else lines
-    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
+    def _numbers_are_names(self, row: int) -> bool:
+        return all(cell.isdigit() for cell in filter(NUMBER.fullmatch, self._rows[row]))
 
+    def _called(self, header: Row) -> list[int]:
+        """The columns that have the name asked for, or else the name "weight"."""
+        wanted = self._column and not self._column.isdigit() and self._column.lstrip("# ").casefold()
+        names = [cell.lstrip("# ").casefold() for cell in header]
+        return [i for i, name in enumerate(names) if (name == wanted if wanted else _WEIGHT.fullmatch(name))]
 
-def _numbered(lines: list[str], delimiter: str) -> Iterator[tuple[int, Row]]:
-    """Each row with the number of lines above it."""
-    rows, above = reader(lines, delimiter), 0
-    for row in rows:
-        yield above, [cell.strip() for cell in row]
-        above = rows.line_num
+    def _names(self, row: Row, below: list[int]) -> bool:
+        """Whether a row could head the weights, and is not just an item that is called so."""
+        cells = ([self._rows[i][column] for i in below] for column in self._called(row))
+        return any(2 * sum(map(bool, map(NUMBER.fullmatch, column))) >= max(1, len(column)) for column in cells)
 
-
-def _usual_width(lines: list[str], delimiter: str) -> int:
-    rows = [row for _, row in _numbered(lines, delimiter) if any(row)]
-    return collections.Counter(map(len, reversed(rows[len(rows) // 2 :]))).most_common(1)[0][0] if rows else 0
-
-
-def _is_one_column_with_commas(lines: list[str], column: str | None, decimal: str | None) -> bool:
-    """Whether lines like 0,5 hold one number. They could also hold two."""
-    texts = [line.strip() for line in lines if line.strip()]
-    body = list(itertools.dropwhile(lambda text: not _NUMBER.fullmatch(text), texts))
-    above = texts[: len(texts) - len(body)]
-    if not body or not all(re.fullmatch(r"[\d.]+(,\d+)?(e[+-]?\d+)?", text, re.IGNORECASE) for text in body):
-        return False
-    if above and "," in above[-1]:
-        return False
-    named = bool(above) and (above[-1].strip('"') == column or above[-1].strip('"').lower() == "weight")
-    return decimal == "," or (named and decimal is None)
-
-
-def _delimiter(lines: list[str], column: str | None, decimal: str | None) -> str:
-    if declared := re.fullmatch(r'"?sep=(.)"?\r?\n', lines[0]):  # Excel's hint
-        return declared[1]
-    for delimiter in "\t;|, ":
-        if _usual_width(lines, delimiter) > 1:
-            return (
-                NO_DELIMITER if delimiter == "," and _is_one_column_with_commas(lines, column, decimal) else delimiter
+    def _chosen(self) -> int:
+        column, line = self._column, self.skip + (not self.header)
+        if column is not None and column.isdigit():
+            if not 1 <= int(column) <= self.width:
+                raise TableError(line, f"has {self.width} columns, so --column {column} is none of them")
+            return int(column) - 1
+        found = [0] if column is None and self.width == 1 else self._called(self.header)
+        if not found and column is None:
+            columns = list(zip(*self.body, strict=True))
+            found = [i for i, cells in enumerate(columns) if any(map(_NEARLY_A_NUMBER.fullmatch, cells))]
+            counting = [tuple(map(str, range(first, first + len(self.body)))) for first in (0, 1)]
+            found = [] if any(columns[i] in counting for i in found) else found  # a row number is no weight
+        if len(found) != 1:
+            has = f"the columns {str(self.header)[1:-1]:.300}" if self.header else f"{self.width} columns and no header"
+            cause = (
+                f"{len(found) or 'no'} columns are named {column!r}" if column else "it is unclear which has weights"
             )
-    return NO_DELIMITER
+            hint = "; if 0,5 is one number, pass --decimal ," if self.width == 2 and not self.header else ""
+            raise TableError(line, f"has {has}, and {cause}: give --column a name or a number{hint}")
+        return found[0]
 
+    def _could_be_a_header(self, column: int) -> bool:
+        """Whether the first row of numbers stands out as headers do: pandas' 0,1,2, a year, or another kind of cell."""
+        first, *rest = self.body
+        if first == list(map(str, range(self.width))) or _YEAR.fullmatch(first[column]):
+            return True
+        odd = first[column].isdigit() and not any(row[column].lstrip("-").isdigit() for row in rest)
+        odd = odd or any(map(_HEADING.fullmatch, first[:column]))
+        others = (i for i, cell in enumerate(first) if i != column and not NUMBER.fullmatch(cell))
+        return bool(rest) and (odd or any(all(NUMBER.fullmatch(row[i]) for row in rest) for i in others))
 
-def _name(cell: str) -> str:
-    return cell.lstrip("# ").casefold()
-
-
-def _choose_column(header: Row, body: list[Row], width: int, column: str | None, line: int) -> int:
-    if column is not None and column.isdigit():
-        if not 1 <= int(column) <= width:
-            raise TableError(line, f"has {width} columns, so --column {column} is none of them")
-        return int(column) - 1
-    if column is None and width == 1:
-        return 0
-    found = [
-        i for i, cell in enumerate(header) if (_name(cell) == _name(column) if column else _WEIGHT.fullmatch(cell))
-    ]
-    if not found and column is None:
-        columns = list(zip(*(row for row in body if len(row) == width), strict=True))
-        found = [i for i, cells in enumerate(columns) if any(map(_NEARLY_A_NUMBER.fullmatch, cells))]
-        counting = [tuple(map(str, range(first, first + len(body)))) for first in (0, 1)]
-        found = [] if any(columns[i] in counting for i in found) else found  # a row number is no weight
-    if len(found) != 1:
-        names = f"the columns {', '.join(map(repr, header))}" if header else f"{width} columns and no header"
-        problem = f"{len(found) or 'no'} columns are named {column!r}" if column else "it is unclear which has weights"
-        hint = "; if 0,5 is one number, pass --decimal ," if width == 2 and not header else ""
-        raise TableError(line, f"has {names}, and {problem}: give --column a name or a number{hint}")
-    return found[0]
-
-
-def _refuse_doubtful_start(above: list[tuple[int, Row]], body: list[Row], width: int, column: int, first: int) -> None:
-    """Raise if a line taken for a title or a header could be a weight's, or the other way round."""
-    doubtful, cells = None, [row[column] for row in body if len(row) == width]
-    if not above:
-        if len(cells) > 1 and cells[0] == "0" and all("." in cell for cell in cells[1:]):
-            doubtful = first  # pandas heads an unnamed column with 0
-    else:
-        line, last = above[-1]
-        cell = last[column] if len(last) == width else "title"
-        after_text = [row for _, row in above[:-1] if any(row)]
+    def _could_be_a_row(self, column: int) -> bool:
+        """Whether the line above the first numbers could be an item whose weight is missing or mistyped."""
+        *earlier, last = self._rows[: self._start]
         if not any(last):
-            doubtful = line if width == 1 or (after_text and len(after_text[-1]) == width) else None
-        elif last == ["", "0"]:
-            pass  # pandas' header of a Series
-        elif _MISSING.fullmatch(cell) or any(map(_NEARLY_A_NUMBER.fullmatch, last)):
-            doubtful = line
-        elif len(above) > 1 and not _WEIGHT.fullmatch(cell):
-            before = above[-2][1]
-            if len(before) == width and all(re.fullmatch(r"\w*", text) for text in before) and before[column]:
-                doubtful = line  # the line before looks like the header
-    if doubtful is not None:
-        raise TableError(
-            doubtful + 1, "could be a heading or a weight's row: mend it, or give --skip-lines the lines above the data"
-        )
+            return self.width == 1 or [len(row) for row in earlier if any(row)][-1:] == [self.width]
+        if last == ["", "0"]:  # pandas' header of a Series
+            return False
+        cell, before = last[column] if self.header else "title", earlier[-1] if earlier else []
+        below_a_header = len(before) == self.width and before[column] and re.fullmatch(r"\w*", "".join(before))
+        return bool(_MISSING.fullmatch(cell) or any(map(_NEARLY_A_NUMBER.fullmatch, last)) or below_a_header)
+
+    def layout(self) -> Layout:
+        if not self.body:
+            raise ValueError(f"has no row of numbers in its first {len(self._rows)} rows")
+        column, problem = self._chosen(), "could be a heading or a weight's row: mend it, or give --skip-lines N"
+        if self._guessing and self._start and not self.named and self._could_be_a_row(column):
+            raise TableError(self._above[self._start - 1] + 1, f"{problem}, the lines above the data")
+        if self._guessing and not self.header and self._could_be_a_header(column):
+            raise TableError(self.skip + 1, f"{problem}, the lines above the data")
+        return Layout(self.delimiter, self.skip, self.width, column)
 
 
-def find_layout(lines: list[str], column: str | None, decimal: str | None, skip_lines: int | None) -> Layout:
-    """The layout of a table that begins with `lines`."""
-    delimiter = _delimiter(lines, column, decimal)
-    rows, width = list(_numbered(lines, delimiter)), _usual_width(lines, delimiter)
-    full = [i for i, (_, row) in enumerate(rows) if len(row) == width]
-    named = [i for i in full if column and not column.isdigit() and _name(column) in map(_name, rows[i][1])]
-    if skip_lines is not None:
-        start = sum(above < skip_lines for above, _ in rows)
-    elif named:
-        start = next(i for i in named if i + 1 not in named) + 1
-    else:
-        numeric = (i for i in full if any(map(_NUMBER.fullmatch, rows[i][1])) and rows[i][1] != ["", "0"])
-        start = next(numeric, len(rows))
-    body = [row for _, row in rows[start:] if any(row)]
-    if not body:
-        raise ValueError(f"has no row of numbers in its first {len(lines)} lines")
-    header = rows[start - 1][1] if start - 1 in full else []
-    first = rows[start][0]
-    chosen = _choose_column(header, body, width, column, first + (not header))
-    if skip_lines is None and not named:
-        _refuse_doubtful_start(rows[:start], body, width, chosen, first)
-    return Layout(delimiter, first, width, chosen)
+def candidates(
+    data: bytes, delimiter: str | None, column: str | None, decimal: str | None, skip_lines: int | None
+) -> list[Sample]:
+    """The readings that nothing in the file or the options rules out. There is at least one."""
+    if declared := delimiter or ((hint := re.match(rb'"?sep=(.)"?\r?\n', data)) and hint[1].decode()):  # Excel's hint
+        return [Sample(data, declared, column, skip_lines)]
+    *split, whole = (Sample(data, one, column, skip_lines) for one in "\t;|, " + NO_DELIMITER)
+    split = [one for one in split if one.width > 1]
+    found = [one for one in split if one.plausible and (one.delimiter, decimal) != (",", ",")]
+    if whole.plausible and (whole.named or not found):
+        found.append(whole)
+    found = [one for one in found if one.named] or found or [one for one in split if one.body][:1] or [whole]
+    headed = [one.skip for one in found if one.header]  # a line that one reading explains, and another only skips
+    return [one for one in found if one.header or not any(skip <= one.skip for skip in headed)]

@@ -1,120 +1,59 @@
 """One column of weights from CSV or text. Every error names the line."""
 
+import array
 import csv
 import io
-import itertools
-import operator
 import re
-from collections.abc import Iterator
+import warnings
+from collections.abc import Sequence
 
 import numpy as np
 
-from .layout import Layout, Row, TableError, find_layout, reader
-
-SAMPLE = 500  # lines that decide the layout
-CHUNK = 512  # rows handled at once: more would set off the garbage collector
+from .layout import NO_DELIMITER, NUMBER, Layout, Sample, TableError, candidates, reader
 
 _TOTAL = re.compile(r"\s*(grand )?(totals?|sum|summe|gesamt)\s*:?\s*", re.IGNORECASE)
 
 
-class _RowError(Exception):
-    def __init__(self, row: int, problem: str) -> None:
-        self.row, self.problem = row, problem
+def _swallows_rows(row: list[str], layout: Layout) -> bool:
+    """Whether each line of a row that has several would be a row itself, but for a pair of stray quotes."""
+    lines = [line.split(layout.delimiter) for line in layout.delimiter.join(row).split("\n")]
+    return all(len(cells) == layout.width and NUMBER.fullmatch(cells[layout.column]) for cells in lines)
 
 
-def _lines(data: bytes, skip: int = 0) -> Iterator[str]:
-    return itertools.islice(io.TextIOWrapper(io.BytesIO(data), "utf-8", newline=None), skip, None)
-
-
-def _is_blank(row: Row) -> bool:
-    return row != [""] and not "".join(row).strip()  # a lone "" is how writers mark a missing value
-
-
-def _chunks(data: bytes, layout: Layout) -> Iterator[list[Row]]:
-    """The rows, read strictly: a stray quote would otherwise swallow those below it."""
-    rows, done = reader(_lines(data, layout.skip), layout.delimiter, strict=True), 0
-    while True:
-        chunk: list[Row] = []
-        try:
-            chunk.extend(itertools.islice(rows, CHUNK))
-        except csv.Error as error:
-            raise _RowError(done + len(chunk), f"has a stray or open quote ({error})") from None
-        if not chunk:
-            return
-        done += len(chunk)
-        yield chunk
-
-
-def _cells(data: bytes, layout: Layout) -> list[str]:
-    """The column's cells, each chunk of them joined by line feeds."""
-    rows, pick = _chunks(data, layout), operator.itemgetter(layout.column)
-    chunks, done, last = [], 0, list[str]()
-    for chunk in rows:
-        if set(map(len, chunk)) != {layout.width} or not all(map(pick, chunk)):
-            bad = next(i for i, row in enumerate(chunk) if len(row) != layout.width or not pick(row))
-            if not all(map(_is_blank, itertools.chain(chunk[bad:], itertools.chain.from_iterable(rows)))):
-                found = len(chunk[bad])
-                problem = f"has {found} columns, not {layout.width}"
-                raise _RowError(done + bad, "the weight is missing" if found in (0, layout.width) else problem)
-            chunk = chunk[:bad]
-        if chunk:
-            chunks.append("\n".join(map(pick, chunk)))
-            if chunks[-1].count("\n") >= len(chunk):
-                raise _RowError(done + next(i for i, row in enumerate(chunk) if "\n" in pick(row)), "has an open quote")
-            done, last = done + len(chunk), chunk[-1]
-    if any(map(_TOTAL.fullmatch, last)):
-        raise _RowError(done - 1, "looks like a total, which would become an item: remove it")
-    return chunks
-
-
-def _find(chunks: list[str], pattern: str) -> tuple[int, str] | None:
-    """The row and text of the first cell that contains `pattern`."""
-    search = re.compile(pattern, re.MULTILINE).search
-    for number, chunk in enumerate(chunks):
-        if match := search(chunk):
-            within = chunk.count("\n", 0, match.start())
-            return number * CHUNK + within, chunk.split("\n")[within]
-    return None
-
-
-def _only_groups(chunks: list[str], mark: str) -> bool:
-    """Whether `mark` could separate thousands everywhere it stands."""
-    return not _find(chunks, rf"[{mark}](?!\d{{3}}(?![\deE]))|(^0?|\d{{4}})[{mark}]")
-
-
-def _decimal_mark(chunks: list[str], delimiter: str) -> str:
-    comma, point = (any(mark in chunk for chunk in chunks) for mark in ",.")
-    if comma and point:
-        if both := _find(chunks, r"\d,\d{3}\.|\d\.\d{3},"):
-            return max(",.", key=both[1].rfind)
-        doubt = "has a comma, while other weights have a point"
-    elif comma and (delimiter == ";" or not _only_groups(chunks, ",")):
-        return ","
-    elif not comma and not (point and delimiter == ";" and _only_groups(chunks, ".")):
-        return "."
-    else:
-        doubt = "could have decimals or thousands"
-    row, cell = _find(chunks, "," if comma else r"\.") or (0, "")
-    raise _RowError(row, f"{cell!r} {doubt}: pass --decimal . or --decimal ,")
-
-
-def _numbers(chunk: str, mark: str, first: int) -> np.ndarray:
-    text, group = chunk, "." if mark == "," else ","
-    if not text.isascii():  # French spreadsheets group thousands with no-break spaces
-        text = re.sub(r"(?<=\d)[\xa0\u202f](?=\d{3}(?!\d))", "", text)
-    if group in text:  # take out the separators that group thousands. Any other makes its cell fail below
-        grouped = rf"^ *[1-9]\d{{0,2}}([{group}]\d{{3}})+(?=[{mark}]|\s*$)"
-        text = re.sub(grouped, lambda match: match[0].replace(group, ""), text, flags=re.M).replace(group, "?")
-    cells = text.replace(",", ".").split("\n")
+def _cells(data: bytes, layout: Layout) -> tuple[list[str], Sequence[int]]:
+    """The column's cells, and the line of each."""
+    rows, cells, lines = reader(data, layout.delimiter, layout.skip, strict=True), [], array.array("q")
+    line, blank, last = layout.skip + 1, 0, []
     try:
-        values = np.array(list(map(float, cells)))
-    except ValueError:
-        values = np.array([_number(cell) for cell in cells])
-    if not (good := np.isfinite(values) & (values >= 0)).all():
-        row = int(good.argmin())
-        cell = chunk.split("\n")[row]
-        raise _RowError(first + row, f"{cell!r:.40} is not a weight: that is a finite number of 0 or more")
-    return values
+        for row in rows:
+            end = layout.skip + rows.line_num
+            if row != [""] and not any(map(str.strip, row)):  # a lone "" is how writers mark a missing value
+                blank = blank or line
+            elif blank or (len(row) == layout.width and not row[layout.column]):
+                raise TableError(blank or line, "the weight is missing")
+            elif len(row) != layout.width:
+                raise TableError(line, f"has {len(row)} columns, not {layout.width}")
+            elif end > line and ("\n" in row[layout.column] or _swallows_rows(row, layout)):
+                raise TableError(line, f"has a quote that is closed only on line {end}, and would swallow those rows")
+            else:
+                cells.append((last := row)[layout.column])
+                lines.append(line)
+            line = end + 1
+    except csv.Error as error:
+        raise TableError(line, f"has a stray or open quote ({error})") from None
+    if any(map(_TOTAL.fullmatch, last)):
+        raise TableError(lines[-1], "looks like a total, which would become an item: remove it")
+    return cells, lines
+
+
+def _decimal_mark(text: str, delimiter: str) -> str | None:
+    """That of cells joined by line feeds, if they leave no doubt."""
+    if "," in text and "." in text:
+        return both[0][-1] if (both := re.search(r"\d,\d{3}\.|\d\.\d{3},", text)) else None
+    mark = "," if "," in text else "."
+    if mark not in text or (mark == ",") == (delimiter == ";"):  # each is usual beside its delimiter
+        return mark
+    return mark if re.search(rf"[{mark}](?!\d{{3}}(?![\deE]))|(^0?|\d{{4}})[{mark}]", text, re.MULTILINE) else None
 
 
 def _number(cell: str) -> float:
@@ -124,27 +63,67 @@ def _number(cell: str) -> float:
         return np.nan
 
 
-def _line_of(data: bytes, layout: Layout, row: int) -> int:
-    rows = reader(_lines(data, layout.skip), layout.delimiter)
-    next(itertools.islice(rows, row, row), None)
-    return layout.skip + rows.line_num + 1
+def _carefully(data: bytes, layout: Layout, decimal: str | None) -> np.ndarray:
+    cells, lines = _cells(data.rstrip(b" \r\n"), layout)
+    text = re.sub(r"(?<=\d)[\xa0\u202f](?=\d{3}(?!\d))", "", "\n".join(cells))  # French spreadsheets' thousands
+    if not (mark := decimal or _decimal_mark(text, layout.delimiter)):
+        row = text.count("\n", 0, text.index("," if "," in text else "."))
+        both = "," in text and "." in text
+        doubt = "has a comma, while other weights have a point" if both else "could have decimals or thousands"
+        raise TableError(lines[row], f"{cells[row]!r:.40} {doubt}: pass --decimal . or --decimal ,")
+    if (group := "." if mark == "," else ",") in text:  # any that does not group thousands makes its cell fail below
+        grouped = rf"^ *[1-9]\d{{0,2}}([{group}]\d{{3}})+(?=[{mark}]|\s*$)"
+        text = re.sub(grouped, lambda match: match[0].replace(group, ""), text, flags=re.M).replace(group, "?")
+    values = np.fromiter(map(_number, text.replace(",", ".").split("\n")), np.float64, len(cells))
+    if not (good := np.isfinite(values) & (values >= 0)).all():
+        row = int(good.argmin())
+        raise TableError(lines[row], f"{cells[row]!r:.40} is not a weight: that is a finite number of 0 or more")
+    return values
 
 
-def read_column(data: bytes, name: str, column: str | None, decimal: str | None, skip_lines: int | None) -> np.ndarray:
-    """The weights in a table of UTF-8 text."""
-    data = data.rstrip(b" \r\n")
-    if not data:
-        raise ValueError(f"{name}: the file is empty")
+def _quickly(data: bytes, layout: Layout, path: str | None) -> np.ndarray | None:
+    """The same values, if every line is a row with a plain number."""
+    kinds = [(f"c{i}", "f8" if i == layout.column else "S1") for i in range(layout.width)]
     try:
-        layout = find_layout(
-            list(itertools.islice(_lines(data), SAMPLE + (skip_lines or 0))), column, decimal, skip_lines
-        )
-        chunks = _cells(data, layout)
-        mark = decimal or _decimal_mark(chunks, layout.delimiter)
-        return np.concatenate([_numbers(chunk, mark, number * CHUNK) for number, chunk in enumerate(chunks)])
-    except _RowError as error:
-        raise ValueError(f"{name}, {TableError(_line_of(data, layout, error.row), error.problem)}") from None
-    except TableError as error:
-        raise ValueError(f"{name}, {error}") from None
-    except (ValueError, csv.Error) as error:
-        raise ValueError(f"{name}: {error}") from None
+        with warnings.catch_warnings(action="ignore"):
+            values = np.loadtxt(
+                path or io.BytesIO(data), kinds, comments=None, delimiter=layout.delimiter, skiprows=layout.skip,
+                encoding="latin-1", quotechar='"', ndmin=1,
+            )[f"c{layout.column}"]  # fmt: skip
+    except (ValueError, OSError):
+        return None
+    end = len(data) - len(tail := data[-4096:]) + len(tail.rstrip())
+    lines = np.count_nonzero(np.frombuffer(data, np.uint8, end) == ord("\n")) + 1
+    if len(values) != lines - layout.skip or not (values.min() >= 0 and values.max() < np.inf):
+        return None
+    _cells(data[data.rfind(b"\n", 0, end) + 1 : end], layout._replace(skip=0))
+    return values
+
+
+def _read(data: bytes, sample: Sample, decimal: str | None, path: str | None) -> np.ndarray:
+    layout = sample.layout()
+    if (decimal or _decimal_mark("\n".join(row[layout.column] for row in sample.body), layout.delimiter)) == ".":
+        try:
+            if (values := _quickly(data, layout, path)) is not None:
+                return values
+        except TableError:
+            pass  # the careful way finds its line
+    return _carefully(data, layout, decimal)
+
+
+def read_column(
+    data: bytes, path: str | None, delimiter: str | None, column: str | None, decimal: str | None, skip: int | None
+) -> np.ndarray:
+    """The weights in a table of UTF-8 text. `path`, if given, is a file of the same bytes, which NumPy reads faster."""
+    if not data or data.isspace():
+        raise ValueError("the file is empty")
+    first, *others = samples = candidates(data, delimiter, column, decimal, skip)
+    try:
+        values = _read(data, first, decimal, path)
+        if all(np.array_equal(values, _read(data, other, decimal, path)) for other in others):
+            return values
+    except ValueError:
+        if not others:
+            raise
+    names = " or ".join(repr(one.delimiter).replace(repr(NO_DELIMITER), "none") for one in samples)
+    raise ValueError(f"can be split at {names}, with different results: give --delimiter")

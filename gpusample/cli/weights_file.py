@@ -1,5 +1,6 @@
 """Weights from a file of any supported kind."""
 
+import csv
 from pathlib import Path
 from typing import Any
 
@@ -7,7 +8,10 @@ import numpy as np
 import torch
 
 from ..basics.text import as_utf8
+from .layout import NO_DELIMITER, TableError
 from .table import read_column
+
+_DELIMITERS = {"tab": "\t", "\\t": "\t", "space": " ", "none": NO_DELIMITER}
 
 
 def _from_torch(path: str, column: str | None) -> Any:
@@ -39,7 +43,11 @@ def _from_numpy(path: str, column: str | None) -> Any:
 
 
 def read_weights(
-    path: str, column: str | None = None, decimal: str | None = None, skip_lines: int | None = None
+    path: str,
+    column: str | None = None,
+    decimal: str | None = None,
+    skip_lines: int | None = None,
+    delimiter: str | None = None,
 ) -> Any:
     """The file's contents say what it is, so a pipe or a wrong suffix does no harm to text."""
     with open(path, "rb") as file:
@@ -50,5 +58,14 @@ def read_weights(
             return _from_torch(path, column)
         if start.startswith((b"PK\x03\x04", b"\x1f\x8b", b"PAR1")):
             raise ValueError(f"{path}: is an archive, a workbook or Parquet; weights come from .npy, .pt, CSV or text")
-        data = start + file.read()
-    return read_column(as_utf8(data, path, warn=False), path, column, decimal, skip_lines)
+        if regular := Path(path).is_file():
+            file.seek(0)
+        raw = file.read() if regular else start + file.read()
+    data, delimiter = as_utf8(raw, path, warn=False), delimiter and _DELIMITERS.get(delimiter, delimiter)
+    if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n'):
+        raise ValueError(f"--delimiter must be one character, tab, space or none, got {delimiter!r}")
+    try:
+        same = str(Path(path).absolute()) if regular and data is raw else None
+        return read_column(data, same, delimiter, column, decimal, skip_lines)
+    except (ValueError, csv.Error) as error:
+        raise ValueError(f"{path}{', ' if isinstance(error, TableError) else ': '}{error}") from None
