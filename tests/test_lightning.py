@@ -158,15 +158,54 @@ def test_without_the_callback_max_steps_after_an_end_of_epoch_checkpoint_warns(t
         assert fit(tmp_path / "later", ours(), tmp_path / "step=4.ckpt", **options) != batches(3)[4:]
 
 
-@pytest.mark.parametrize("options", [{"limit_train_batches": 2}, {"limit_train_batches": 2, "max_steps": 6}])
+class Reloading(Task):
+    """Its loaders grow in each epoch."""
+
+    def train_dataloader(self):
+        return [ours(9 + 6 * self.current_epoch), ours(6)]
+
+
+@pytest.mark.parametrize("max_steps", [-1, 15])
+@pytest.mark.parametrize("when", ["steps", "epochs"])
+def test_loaders_that_are_made_anew_in_each_epoch_resume(tmp_path, when, max_steps):
+    def run(folder, path=None):
+        options = {"when": WHEN[when], "max_steps": max_steps, "reload_dataloaders_every_n_epochs": 1}
+        return fit(
+            tmp_path / folder, None, path, task=(task := Reloading()), **options
+        ), task.trainer.fit_loop.epoch_loop
+
+    whole, loop = run("first")
+    assert len(whole) == 3 + 5 + 7
+    for step, path in checkpoints(tmp_path / "first")[:-1]:
+        rest, resumed = run("later", path)
+        assert (rest, resumed._batches_that_stepped) == (whole[step:], loop._batches_that_stepped), path.name
+
+
+@pytest.mark.parametrize("callback", [False, True])
+def test_a_larger_batch_in_mid_epoch_warns(tmp_path, callback):
+    fit(tmp_path, gs.DataLoader(range(12), 2), when=WHEN["steps"], max_epochs=1)
+    with pytest.warns(UserWarning, match="up to 4 samples"):
+        fit(tmp_path / "later", gs.DataLoader(range(12), 4), tmp_path / "step=2.ckpt", callback)
+    if callback:
+        assert len(fit(tmp_path / "later", gs.DataLoader(range(12), 1), tmp_path / "step=6.ckpt")) == 24
+
+
+def test_a_callback_that_cannot_make_a_run_exact_says_so(tmp_path):
+    with pytest.warns(UserWarning, match="no training loader has a gpusample sampler"):
+        fit(tmp_path, torch.utils.data.DataLoader(range(4), shuffle=True))
+    with pytest.warns(UserWarning, match="another seed"):
+        fit(tmp_path, gs.DataLoader(range(4), shuffle=True), reload_dataloaders_every_n_epochs=1)
+
+
+@pytest.mark.parametrize("options", [{}, {"max_steps": 6}, {"when": WHEN["validation"], "validate": True}])
 def test_an_epoch_that_is_cut_short_on_purpose_is_not_continued(tmp_path, options):
+    options = options | {"limit_train_batches": 2}
     whole = fit(tmp_path / "first", ours(), **options)
     assert whole == [batch for i, batch in enumerate(batches(3)) if i % 4 < 2]
     assert fit(tmp_path / "later", ours(), tmp_path / "first/step=2.ckpt", **options) == whole[2:]
 
 
 @pytest.mark.parametrize("kind", [gs.DataLoader, torch.utils.data.DataLoader])
-@pytest.mark.filterwarnings("default:.*same shuffled epoch")
 def test_the_shorter_of_two_loaders_has_a_new_order_in_each_cycle_and_resumes(tmp_path, kind):
     def run(folder, path=None):
         return fit(tmp_path / folder, [ours(15), theirs(kind, 6)], path, when=WHEN["steps"], max_epochs=2)
@@ -175,7 +214,7 @@ def test_the_shorter_of_two_loaders_has_a_new_order_in_each_cycle_and_resumes(tm
     assert whole == [list(pair) for pair in zip(batches(2, 15), short[:5] + short[6:11], strict=True)]
     for step, path in checkpoints(tmp_path / "first"):
         assert run("later", path) == whole[step:], path.name
-    with pytest.warns(UserWarning, match=f"shorter.*{THE_LINE}"):
+    with pytest.warns(UserWarning, match=f"shorter.*{THE_LINE}"), pytest.warns(UserWarning, match="same shuffled"):
         fit(tmp_path / "plain", [ours(15), theirs(kind, 6)], callback=False, max_epochs=1)
 
 

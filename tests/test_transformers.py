@@ -109,6 +109,17 @@ def test_a_checkpoint_of_the_shuffle_that_once_replaced_that_sampler_can_be_cont
     assert rest == whole[2:]
 
 
+@pytest.mark.parametrize(("kind", "step"), [(gs.DataLoader, 4), (torch.utils.data.DataLoader, 3)])
+def test_the_stock_trainer_replaying_epoch_0_warns(tmp_path, kind, step):
+    class Stock(transformers.Trainer):
+        def get_train_dataloader(self):
+            return kind(self.train_dataset, 2, sampler=gs.RandomSampler(11, seed=1))
+
+    train(tmp_path, kind=Stock)
+    with pytest.warns(UserWarning, match="replaying epoch 0.*train_sampler="):
+        train(tmp_path / "later", tmp_path / f"checkpoint-{step}", kind=Stock)
+
+
 def test_a_train_sampler_may_give_batches(tmp_path):
     batches = [[3], [1, 4, 5], [9, 2]]
     assert train(tmp_path, sampler=gs.CustomSampler(batches)) == batches * 3

@@ -6,6 +6,7 @@ import importlib.util
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from ..basics import callers
 from ..loaders.data import DataLoader
 from ..loaders.tensor import TensorLoader
 from ..samplers import trainers
@@ -36,11 +37,21 @@ class _Feed(NamedTuple):
     def go_to(self, epoch: int, batches: int = 0) -> None:
         """To where it is after that many batches of one of Lightning's epochs."""
         cycle, batches = divmod(batches, len(self.loader)) if self.cycles > 1 else (0, batches)
-        sized = self.loader.batch_sampler or self.loader.sampler if batches else None
-        position = batches * getattr(sized, "batch_size", 1) * self.schedule.ranks.resolve()[1]
-        length = self.schedule.length
-        ended = length is not None and batches >= len(self.loader)
-        self.schedule.go_to(epoch * self.cycles + cycle, length if length and ended else position)
+        length, position = self.schedule.length, batches and batches * trainers.global_batch(self.schedule, self.loader)
+        self.schedule.go_to(epoch * self.cycles + cycle, position if length is None else min(position, length))
+
+    def resume(self, state: Any, epoch: int, batches: Any) -> None:
+        """`batches` is Lightning's count of them, or None between two epochs."""
+        if state and not self.schedule.seeded and "seed" in state:
+            self.schedule.set_seed(state["seed"])
+        if batches is None:
+            self.go_to(epoch)
+        elif batches.is_last_batch:  # which comes early under limit_train_batches
+            self.go_to(epoch, len(self.loader))
+        elif state is None:
+            self.go_to(epoch, batches.current.processed)
+        else:
+            self.loader.load_state_dict(state)
 
 
 def _feeds(trainer: Any) -> Iterator[_Feed]:
@@ -50,15 +61,20 @@ def _feeds(trainer: Any) -> Iterator[_Feed]:
             yield _Feed(number, loader, schedule, trainers.cycles(combined, loader))
 
 
-def _correct(epochs: dict[str, Any], batches: dict[str, Any], epoch: int, counts_steps: bool) -> None:
+def _correct(loop: dict[str, Any], epoch: int) -> None:
     """Mend the counters of a checkpoint whose last batch was of that epoch."""
+    epochs, batches = loop["epoch_progress"], loop["epoch_loop.batch_progress"]
+    unclosed = batches["total"]["processed"] - batches["total"]["completed"]  # it was saved as that batch ended
     if batches["current"]["processed"] and not batches["is_last_batch"]:  # a stop has counted the epoch as done
         for counts in epochs.values():
             counts.update(ready=epoch + 1, started=epoch + 1, processed=epoch, completed=epoch)
-    elif counts_steps and epochs["current"]["processed"] > epoch:  # the next epoch would inherit its count of batches
+    elif unclosed or epochs["current"]["processed"] > epoch:  # the next epoch would inherit this one's batches
         for counts in epochs.values():
             counts.update(dict.fromkeys(counts, epoch + 1))
         batches.update(current=dict.fromkeys(batches["current"], 0), is_last_batch=False)
+        batches["total"]["completed"] += unclosed
+        loop["epoch_loop.state_dict"]["_batches_that_stepped"] += unclosed
+        loop["state_dict"].pop("combined_loader", None)  # its loaders may be others
 
 
 def _is_stateful(loader: Any) -> bool:
@@ -81,7 +97,7 @@ class SamplerCallback(_Callback):
         self._epoch: int | None = None  # that of the last batch trained on
         self._states: list[Any] | None = None  # the training loaders', from a checkpoint until they are loaded
         self._undo: list[Callable[[], Any]] = []
-        self._placed = False  # whether the samplers are already at the start of the coming epoch
+        self._placed: list[Schedule] = []  # those that are already at the start of the coming epoch
 
     def _set(self, holder: Any, name: str, value: Any) -> None:
         """Until the trainer has finished."""
@@ -92,6 +108,8 @@ class SamplerCallback(_Callback):
         if schedule := schedule_in(loader):
             _adopt(schedule, trainer.strategy)
             self._set(schedule, "attended", True)
+            if trainer.training and trainer.reload_dataloaders_every_n_epochs and not schedule.seeded:
+                callers.warn("each reload gives this gpusample sampler another seed, so no resume is exact: pass seed=")
             if trainer.predicting:
                 self._set(schedule, "pad", False)
                 self._set(schedule, "drop_last", False)
@@ -109,7 +127,7 @@ class SamplerCallback(_Callback):
         self.teardown(trainer, pl_module, None)
 
     def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
-        self._epoch, self._placed = trainer.fit_loop.epoch_progress.current.processed, False
+        self._epoch, self._placed = trainer.fit_loop.epoch_progress.current.processed, []
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         checkpoint["gpusample"] = {"epoch": self._epoch}
@@ -122,7 +140,7 @@ class SamplerCallback(_Callback):
         epochs = [state["epoch"] for state in self._states if {"format", "order", "epoch"} <= state.keys()]
         self._epoch = checkpoint.get("gpusample", {"epoch": min(epochs, default=None)})["epoch"]
         if self._epoch is not None:
-            _correct(loop["epoch_progress"], loop["epoch_loop.batch_progress"], self._epoch, trainer.max_steps != -1)
+            _correct(loop, self._epoch)
 
     def _cycle(self, feed: _Feed) -> None:
         if feed.cycles > 1 and not feed.schedule.progress.cycling:
@@ -130,32 +148,30 @@ class SamplerCallback(_Callback):
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         """Lightning has made its iterators by now, perhaps before it loaded the states or set the epoch."""
-        loop, states, self._states, self._placed = trainer.fit_loop, self._states, None, True
-        progress, combined = loop.epoch_progress.current, loop._combined_loader
-        epoch, batches = progress.processed, loop.epoch_loop.batch_progress.current.processed
+        loop, states, self._states = trainer.fit_loop, self._states, None
+        progress, combined, feeds = loop.epoch_progress.current, loop._combined_loader, list(_feeds(trainer))
+        epoch, batches = progress.processed, loop.epoch_loop.batch_progress
         within = states is not None and (epoch < progress.started if self._epoch is None else epoch == self._epoch)
         stateful = [number for number, loader in enumerate(combined.flattened) if _is_stateful(loader)]
-        saved = dict(zip(stateful, states, strict=True)) if states else {}
-        for feed in _feeds(trainer):
+        saved = dict(zip(stateful, states, strict=True)) if states and len(states) == len(stateful) else {}
+        self._placed = [feed.schedule for feed in feeds]
+        if not feeds:
+            callers.warn("gpusample's SamplerCallback does nothing, since no training loader has a gpusample sampler")
+        for feed in feeds:
             self._cycle(feed)
-            ours = isinstance(feed.loader, SharesState)
-            if states is None and not epoch:
-                continue
-            if feed.number in saved and (within or ours):
-                feed.loader.load_state_dict(saved[feed.number])
-            if not (within and feed.number in saved):
-                feed.go_to(epoch, batches if within else 0)
-            if not ours:
-                combined._iterator.iterators[feed.number] = iter(feed.loader)
+            if states is not None or epoch:
+                feed.resume(saved.get(feed.number), epoch, batches if within else None)
+                if not isinstance(feed.loader, SharesState):  # whose iterators start late
+                    combined._iterator.iterators[feed.number] = iter(feed.loader)
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
-        for feed in () if self._placed else _feeds(trainer):
-            if feed.cycles > 1:
+        for feed in _feeds(trainer):
+            if feed.cycles > 1 and feed.schedule not in self._placed:
                 self._cycle(feed)
                 feed.go_to(trainer.fit_loop.epoch_progress.current.processed)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        self._placed = False
+        self._placed = []
 
 
 def setup_loader(fabric: Any, loader: DataLoader[Any] | TensorLoader) -> PlacedLoader:

@@ -38,8 +38,8 @@ def _ours(loader: Any) -> DataLoader[Any]:
         if isinstance(candidate, DataLoader):
             return candidate
     raise TypeError(
-        f"this trainer trains on a {type(loader).__name__} that is not gpusample's, since its get_train_dataloader "
-        "comes first. Make gpusample's the first base: class Mine(TrainerMixin, ThatTrainer)"
+        f"this trainer trains on a {type(loader).__name__}, not on the one that gpusample builds. Pass train_sampler= "
+        "instead of overriding get_train_dataloader, or make gpusample's the first base: Mine(TrainerMixin, Other)"
     )
 
 

@@ -149,6 +149,8 @@ class Schedule:
             trainers.check_sharded_draw(self)
         if base.resumes and start.position:
             trainers.check_resumed_draw()
+        if not (start.epoch or base.cursor or self.loaded) and self.order.random:
+            trainers.check_first_epoch(self)
         if self.seeds_samples:
             trainers.check_unseeded_samples(self)
         cursor.shard.order.hold(self.seed, start.epoch)

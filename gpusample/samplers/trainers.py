@@ -36,6 +36,11 @@ def check_sharded_draw(schedule: "Schedule") -> None:
             f"{_WITH_ACCELERATE}; with Transformers, gpusample.integrations.transformers.Trainer; with Lightning, "
             "use_distributed_sampler=False. Or give the sampler num_replicas=1, and one seed= on all ranks"
         )
+    if callers.frame_of("Trainer.evaluation_loop"):
+        schedule.progress.warn(
+            "the Trainer's metrics will count this gpusample sampler's padding, and see its rows in another order: "
+            "leave evaluation to the Trainer's own loader"
+        )
     if callers.frame_of("CustomOrder._list"):
         raise ValueError(
             "source shards itself: it reads a gpusample sampler, which gives only this rank's part. CustomSampler "
@@ -44,6 +49,16 @@ def check_sharded_draw(schedule: "Schedule") -> None:
     frame = None if schedule.ranks.chosen else callers.frame_of("DataLoaderShard.__iter__")
     if frame and model_parallel_size(sys.modules["accelerate.state"].AcceleratorState._shared_state) > 1:
         raise RuntimeError(f"{_MODEL_PARALLEL}. {_WITH_ACCELERATE}")
+
+
+def check_first_epoch(schedule: "Schedule") -> None:
+    """The stock Hugging Face Trainer does not always reach `set_epoch` when it resumes."""
+    frame = callers.frame_of("Trainer.get_batch_samples") if "transformers" in sys.modules else None
+    if frame and (frame.f_locals["self"].state.epoch or 0) >= 1:
+        schedule.progress.warn(
+            "the Trainer has resumed in a later epoch, and this gpusample sampler is replaying epoch 0. Use "
+            "gpusample.integrations.transformers.Trainer(train_sampler=sampler)"
+        )
 
 
 def check_resumed_draw() -> None:
@@ -75,6 +90,26 @@ def cycles(combined: Any, loader: Any) -> int:
         return 1
 
 
+def global_batch(schedule: "Schedule", loader: Any) -> int:
+    """The positions that all ranks take in one step."""
+    batches = getattr(loader, "batch_sampler", None) or getattr(loader, "sampler", None)
+    return (
+        getattr(batches, "batch_size", None) or getattr(loader, "batch_size", None) or 1
+    ) * schedule.ranks.resolve()[1]
+
+
+def _check_batch_count(schedule: "Schedule", loop: Any, loader: Any) -> None:
+    """No integration can mend this."""
+    batches, loaded = loop.epoch_loop.batch_progress, schedule.progress.bookmark().resumes
+    if not loaded or not loaded.position or batches.is_last_batch or cycles(loop._combined_loader, loader) > 1:
+        return
+    if (lost := batches.current.processed * global_batch(schedule, loader) - loaded.position) > 0:
+        schedule.progress.warn(
+            f"Lightning counts batches, and they have grown since the checkpoint, so up to {lost} samples of this "
+            "gpusample sampler's epoch will be lost. Keep ranks * batch size the same, or resume between two epochs"
+        )
+
+
 def _fault_of_a_fit(schedule: "Schedule", epoch: int, loop: Any, loader: Any) -> str | None:
     if schedule.order.random and cycles(loop._combined_loader, loader) > 1:
         return "Lightning cycles the shorter of its training loaders, and would give it the same order in each cycle"
@@ -90,15 +125,21 @@ def _fault_of_a_fit(schedule: "Schedule", epoch: int, loop: Any, loader: Any) ->
     spent = batches.is_last_batch and batches.current.completed == batches.current.processed
     if spent and loop.restarting and epoch == loop.epoch_progress.current.started:
         return "with max_steps, Lightning skips nearly all of the epoch that follows an end-of-epoch checkpoint"
-    if bookmark.cursor and bookmark.cursor.items and bookmark.cursor.shard.epoch != epoch:
+    early = getattr(loader, "num_workers", 0) and not hasattr(loader, "seed_samples")  # gpusample's start theirs late
+    if early and bookmark.cursor and bookmark.cursor.items and bookmark.cursor.shard.epoch != epoch:
         return f"Lightning started the workers before set_epoch({epoch}), so an earlier epoch's order will be replayed"
     return None
 
 
 def check_lightning(schedule: "Schedule", epoch: int) -> None:
     """Lightning calls `set_epoch` for every loader that it runs, before the first batch."""
-    frame = None if schedule.attended else callers.frame_of("_set_sampler_epoch")
+    frame = callers.frame_of("_set_sampler_epoch")
     if not (frame and frame.f_back and (trainer := frame.f_back.f_locals.get("trainer"))):
+        return
+    loader = frame.f_locals["dataloader"]
+    if trainer.training:
+        _check_batch_count(schedule, trainer.fit_loop, loader)
+    if schedule.attended:
         return
     world, theirs = schedule.ranks.resolve()[1], trainer.distributed_sampler_kwargs
     if not schedule.ranks.chosen and theirs and theirs["num_replicas"] != world:
@@ -108,7 +149,6 @@ def check_lightning(schedule: "Schedule", epoch: int) -> None:
     elif trainer.predicting and schedule.pad and not schedule.drop_last and (schedule.length or 0) % world:
         fault = "predict will return some items twice, because the sampler pads so that all ranks get as many"
     else:
-        loader = frame.f_locals["dataloader"]
         fault = _fault_of_a_fit(schedule, epoch, trainer.fit_loop, loader) if trainer.training else None
     if fault:
         schedule.progress.warn(f"gpusample: {fault}. Use {CALLBACK}")

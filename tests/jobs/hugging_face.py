@@ -113,6 +113,15 @@ def check_split_batches_keeps_the_global_batch():
     assert [len(batch["input"]) for batch in trainer.get_train_dataloader()] == [4] * 4
 
 
+def check_evaluating_on_a_sampler_that_shards_itself_warns():
+    class Evaluating(Trainer):
+        def get_eval_dataloader(self, _=None):
+            return gs.DataLoader([{"input": torch.zeros(1)}] * 5, 2)
+
+    with pytest.warns(UserWarning, match="metrics will count.*padding"):
+        Evaluating(torch.nn.Linear(1, 1), transformers.TrainingArguments("run", **QUIET)).evaluate([])
+
+
 WORDS = [f"w{i}" for i in range(12)]
 
 
