@@ -2,9 +2,10 @@ PYTHON ?= python3
 OUT ?= results
 DEVICE ?= cuda
 BIN := .venv/bin
+FLOORS := .venv/floors/bin
 OLDER_TRANSFORMERS ?= 4.57.6 5.0.0 5.24.1
 
-.PHONY: demo test test-slow test-older lint bench gpu-check
+.PHONY: demo test test-slow test-older test-floors lint bench gpu-check
 
 demo: .venv/.base
 	$(BIN)/python examples/demo.py
@@ -23,6 +24,16 @@ test-older:
 	    .venv/older/bin/pip install -q torch==2.13.0 numba accelerate pytest pytest-timeout transformers==$$version; \
 	    .venv/older/bin/python -m pytest -q tests/test_transformers.py; \
 	done
+
+# The oldest versions that the package allows. Installing it must change none of them.
+test-floors:
+	$(PYTHON) -m venv .venv/floors
+	$(FLOORS)/pip install -q torch==2.6.0 numpy==1.26.4 numba==0.60.0 hypothesis pandas pytest pytest-timeout pytest-xdist
+	$(FLOORS)/pip freeze | grep -Ei '^(torch|triton|numpy|numba|llvmlite)==' > .venv/floors/before.txt
+	$(FLOORS)/pip install -q -e .
+	$(FLOORS)/pip freeze | grep -Ei '^(torch|triton|numpy|numba|llvmlite)==' | diff .venv/floors/before.txt -
+	$(FLOORS)/pip install -q --no-deps --upgrade --target .venv/floors/triton triton==3.4.0
+	PYTHONPATH=$(CURDIR)/.venv/floors/triton $(FLOORS)/python -m pytest -q -n 2 --dist worksteal -m "not slow"
 
 lint: .venv/.lint .venv/.test .venv/.bench
 	$(BIN)/ruff check .

@@ -10,14 +10,16 @@ import os
 
 import pytest
 import torch
+from packaging.version import Version
 
 HAS_GPU = torch.cuda.is_available()
-HAS_TRITON = importlib.util.find_spec("triton") is not None
 
 if not HAS_GPU:
     os.environ.setdefault("TRITON_INTERPRET", "1")  # before anything imports Triton
 for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"):
     os.environ.pop(name, None)
+
+HAS_TRITON = bool(importlib.util.find_spec("triton")) and Version(__import__("triton").__version__) >= Version("3.4")
 
 if importlib.util.find_spec("hypothesis"):
     from hypothesis import HealthCheck, settings

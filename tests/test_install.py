@@ -44,17 +44,45 @@ def test_it_runs_without_triton_and_with_nowhere_to_write_a_cache(site, tmp_path
         "-c", f"import sys; sys.modules['triton'] = None; {SHUFFLE}", cwd=tmp_path, PYTHONPATH=site, **settings
     )
     assert (run.stdout.strip(), run.stderr) == (f"{EXPECTED} {site / 'gpusample/__init__.py'}", "")
-    assert not list(tmp_path.rglob("*.nbi"))
+    assert not list(tmp_path.rglob("*.nbc"))
 
 
 @pytest.mark.slow
-def test_eight_processes_start_at_once_on_an_empty_cache_and_a_damaged_one_does_no_harm(site, tmp_path):
+def test_eight_processes_start_at_once_on_an_empty_cache(site, tmp_path):
     def start(_):
         return python("-c", SHUFFLE, cwd=tmp_path, PYTHONPATH=site).stdout.startswith(EXPECTED)
 
     with ThreadPoolExecutor(8) as pool:
         assert all(pool.map(start, range(8)))
     assert start(None)
-    (entry,) = site.rglob("*.nbc")
-    entry.write_bytes(entry.read_bytes()[:1000])
-    assert start(None)
+    assert [path.suffix for path in site.rglob("permutation._block_kernel*")] == [".nbc"]
+
+
+@pytest.mark.slow
+def test_a_cached_kernel_is_used_only_if_it_is_whole_and_of_this_processor_and_these_sources(site, tmp_path):
+    def start(**settings):
+        assert python("-c", SHUFFLE, cwd=tmp_path, PYTHONPATH=site, **settings).stdout.startswith(EXPECTED)
+        return {path: path.stat().st_ino for path in site.rglob("*.nbc")}
+
+    first = start()
+    assert start() == first
+    ((entry, whole),) = [(path, path.read_bytes()) for path in first]
+    (other,) = start(NUMBA_CPU_NAME="generic").keys() - first.keys()
+    for damaged in (whole[:4096] + bytes(4096) + whole[8192:], whole[:1000], other.read_bytes()):
+        entry.write_bytes(damaged)
+        start()
+        assert entry.read_bytes() != damaged
+    with (site / "gpusample_kernels/cpu/_lanes.py").open("a") as helpers:
+        helpers.write("# edited\n")
+    assert len(start()) == 3
+
+
+def test_numba_disable_jit_is_named():
+    assert "NUMBA_DISABLE_JIT is set" in python("-c", SHUFFLE, check=False, NUMBA_DISABLE_JIT=1).stderr
+
+
+def test_triton_is_only_an_extra(wheel):
+    with zipfile.ZipFile(wheel) as archive:
+        (metadata,) = [archive.read(name).decode() for name in archive.namelist() if name.endswith("METADATA")]
+    wanted = [line for line in metadata.splitlines() if line.startswith("Requires-Dist: triton")]
+    assert wanted and all("extra ==" in line for line in wanted)

@@ -1,4 +1,5 @@
 import itertools
+import tracemalloc
 import warnings
 
 import numpy as np
@@ -7,7 +8,7 @@ import torch
 
 import gpusample as gs
 from bench.quality import binomial, chi_square
-from support import SIGMAS, take
+from support import SIGMAS, python, take
 
 pd = pytest.importorskip("pandas")
 
@@ -224,3 +225,40 @@ BAD = [
 def test_bad_weights_are_refused_at_construction(message, call):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+@pytest.mark.parametrize("missing", [float("nan"), None])
+def test_a_missing_label_among_strings_is_refused(missing):
+    with pytest.raises(ValueError, match=r"labels\[2\] is .*every item needs a class"):
+        gs.WeightedRandomSampler.balanced(["cat", "dog", missing])
+
+
+def test_string_labels_give_the_order_of_their_numbers_and_a_long_one_costs_only_itself():
+    labels = ["a", "b", "b"] * 10_000 + ["x" * 3000]
+    expected = gs.WeightedRandomSampler.balanced([0, 1, 1] * 10_000 + [2], seed=1).state_dict()
+    tracemalloc.start()
+    try:
+        assert gs.WeightedRandomSampler.balanced(labels, seed=1).state_dict() == expected
+        assert tracemalloc.get_traced_memory()[1] < 100 * len(labels)
+    finally:
+        tracemalloc.stop()
+
+
+def test_drawing_every_item_once_balances_nothing_and_warns():
+    labels = [0] * 90 + [1] * 10
+    with pytest.warns(UserWarning, match="draws every item once.*num_samples such as 10"):
+        gs.WeightedRandomSampler.balanced(labels, replacement=False)
+    with warnings.catch_warnings(action="error"):
+        gs.WeightedRandomSampler.balanced(labels, num_samples=10, replacement=False)
+
+
+def test_labels_on_another_accelerator_are_read_on_the_cpu():
+    """The lazy device stands for one: it has neither CUDA's kernels nor host memory."""
+    script = """
+import torch, torch._lazy.ts_backend, gpusample
+torch._lazy.ts_backend.init()
+labels = torch.tensor([0, 0, 0, 1])
+print(*(list(gpusample.WeightedRandomSampler.balanced(x, seed=1)) for x in (labels, labels.to("lazy"))), sep="\\n")
+"""
+    here, there = python("-c", script).stdout.splitlines()
+    assert here == there

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import os
+import re
 import warnings
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from ..orders.base import Kernels
 from .selfcheck import CheckedKernels
 
 FALLBACK_WARNING = "gpusample computes the same indices on the CPU"
+OLDEST_TRITON = (3, 4)
 
 _warned: set[str] = set()
 
@@ -37,6 +39,9 @@ def triton_kernels(device: torch.device) -> Kernels:
     """Unchecked."""
     if device.type == "cpu":  # only under GPUSAMPLE_BACKEND=triton
         os.environ.setdefault("TRITON_INTERPRET", "1")
+    version = importlib.import_module("triton").__version__
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) < OLDEST_TRITON:
+        raise ImportError(f"it is {version}, and the kernels need 3.4 or later, which comes with torch 2.8")
     return importlib.import_module("gpusample_kernels.gpu")
 
 

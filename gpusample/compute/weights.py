@@ -2,6 +2,7 @@
 
 import torch
 
+from ..basics.tracers import uncompiled
 from ..devices import choice
 from ..devices.choice import ON_CPU, Target
 from ..orders.base import Order
@@ -9,6 +10,7 @@ from ..orders.weighted import AliasOrder, RaceOrder
 from . import dispatch
 
 
+@uncompiled
 def weighted_order(
     weights: torch.Tensor, replacement: bool, num_samples: int | None, target: Target, keep: bool = False
 ) -> Order:

@@ -6,7 +6,7 @@ import torch
 
 from gpusample_kernels.spec import Span
 
-from ..basics import checks, seeds
+from ..basics import checks, memory, seeds, tracers
 from ..compute import dispatch
 from ..compute.dispatch import Job
 from ..compute.engines import Engine
@@ -15,14 +15,11 @@ from ..devices.choice import Device, Target
 from ..orders.base import Kernels
 from ..orders.permutation import network
 from ..orders.weights import as_weights
+from . import operators
+from .permutation import permutation_job, traced_block
 from .results import destination, fill, refuse_unseeded_capture
 
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-
-
-def permutation_job(n: int, seed: int, epoch: int = 0, start: int = 0, step: int = 1) -> Job:
-    net = network(n, seed)
-    return Job(("permutation",), lambda kernels, out, first: kernels.block(out, net, epoch, start + first * step, step))
 
 
 def randperm(
@@ -57,16 +54,23 @@ def randperm(
         >>> gpusample.randperm(5, seed=7)
         tensor([1, 0, 2, 4, 3])
     """
-    n, seed = checks.integer("n", n), seeds.check(seed, generator)
     if layout is not torch.strided and layout is not None:
         raise ValueError(f"layout must be torch.strided, got {layout}")
-    if requires_grad:
-        kind = checks.index_dtype(dtype, out, n)
-        if not (kind.is_floating_point or kind.is_complex):
-            raise TypeError(f"requires_grad=True needs a floating dtype, got {kind}")
-    out, target = destination(n, n, device, dtype, out, getattr(generator, "device", None), pin_memory)
-    refuse_unseeded_capture(out, seed)
-    fill(permutation_job(n, seeds.resolve(None, generator) if seed is None else seed), out, target)
+    if requires_grad and not (
+        (kind := getattr(out, "dtype", dtype) or torch.int64).is_floating_point or kind.is_complex
+    ):
+        raise TypeError(f"requires_grad=True needs a floating dtype, got {kind}")
+    hint = None if generator is None else getattr(generator, "device", None)
+    if tracers.active():
+        drawn = traced_block(
+            *operators.seed_of(seed, generator), n, 0, 0, n, 1, *operators.placing(device, dtype, out, hint)
+        )
+        out = operators.delivered(drawn.cpu().pin_memory() if pin_memory else drawn, out)
+    else:
+        n, seed = checks.integer("n", n), seeds.check(seed, generator)
+        out, target = destination(n, n, device, dtype, out, hint, pin_memory)
+        refuse_unseeded_capture(out, seed)
+        fill(permutation_job(n, seeds.resolve(None, generator) if seed is None else seed), out, target)
     return out.requires_grad_() if requires_grad else out
 
 
@@ -104,7 +108,26 @@ def multinomial(
     """
     if (weights is None) == (input is None):
         raise TypeError("multinomial needs the weights once: as its first argument, as weights= or as input=")
-    weights, seed = input if weights is None else weights, seeds.check(seed, generator)
+    weights = input if weights is None else weights
+    if not tracers.active():
+        return _multinomial(seed, weights, num_samples, replacement, dtype, device, generator, out)
+    values = weights.detach() if isinstance(weights, torch.Tensor) else torch.as_tensor(weights, dtype=torch.float64)
+    place = operators.placing(device, dtype, out, values.device)
+    drawn = _traced_multinomial(*operators.seed_of(seed, generator), values, num_samples, replacement, *place)
+    return operators.delivered(drawn, out)
+
+
+def _multinomial(
+    seed: int | None,
+    weights: Any,
+    num_samples: int | None,
+    replacement: bool,
+    dtype: torch.dtype | None,
+    device: Device | None,
+    generator: torch.Generator | None = None,
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    seed = seeds.check(seed, generator)
     count, replacement = checks.integer("num_samples", num_samples), checks.flag("replacement", replacement)
     hint = weights.device if isinstance(weights, torch.Tensor) else getattr(generator, "device", None)
     values = as_weights(weights)
@@ -117,6 +140,14 @@ def multinomial(
         order.fill(kernels, out, seed, Span(0, first, 1, count))
 
     return fill(Job.of(order, write), out, target)
+
+
+_traced_multinomial = operators.operator(
+    "multinomial",
+    "Tensor weights, SymInt count, bool replacement, ScalarType dtype, str device",
+    _multinomial,
+    lambda weights, count, replacement, dtype, device: torch.empty(count, dtype=dtype, device=device),
+)
 
 
 def _as_words(tensor: torch.Tensor) -> torch.Tensor:
@@ -153,6 +184,10 @@ def shuffle_slice(
     """
     if not isinstance(tensor, torch.Tensor) or tensor.ndim == 0 or tensor.layout != torch.strided:
         raise TypeError(f"tensor must be a dense tensor with at least one dimension, got {tensor!r:.80}")
+    if tracers.active():
+        rows = tensor[start::step]
+        return rows.index_select(0, randperm(rows.shape[0], seed=seed, generator=generator, device=rows.device))
+    memory.require("tensor", tensor)
     rows = tensor[checks.integer("start", start, -checks.MAX_ITEMS) :: checks.integer("step", step, 1)]
     refuse_unseeded_capture(rows, seed)
     seed = seeds.resolve(seed, generator)

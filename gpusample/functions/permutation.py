@@ -5,15 +5,20 @@ from typing import Any, overload
 
 import torch
 
-from ..basics import checks
+from ..basics import checks, memory, tracers
 from ..compute import dispatch
 from ..compute.dispatch import Job
 from ..compute.engines import Engine
 from ..devices.choice import CPU, ON_CPU, Device, Target
 from ..orders.base import Kernels
 from ..orders.permutation import network
-from .draws import permutation_job
+from . import operators
 from .results import destination, fill
+
+
+def permutation_job(n: int, seed: int, epoch: int = 0, start: int = 0, step: int = 1) -> Job:
+    net = network(n, seed)
+    return Job(("permutation",), lambda kernels, out, first: kernels.block(out, net, epoch, start + first * step, step))
 
 
 class Permutation:
@@ -90,6 +95,20 @@ class Permutation:
         Returns:
             A vector of `count` indices.
         """
+        if not tracers.active():
+            return self._block(start, count, step, dtype, device, out)
+        arguments = self.n, self.epoch, start, count, step, *operators.placing(device, dtype, out)
+        return operators.delivered(traced_block(*operators.seed_of(self.seed, None), *arguments), out)
+
+    def _block(
+        self,
+        start: int,
+        count: int,
+        step: int,
+        dtype: torch.dtype | None,
+        device: Device | None,
+        out: torch.Tensor | None = None,
+    ) -> torch.Tensor:
         count, step = checks.integer("count", count), checks.integer("step", step, -checks.MAX_ITEMS)
         if step == 0:
             raise ValueError("step must not be 0")
@@ -126,9 +145,15 @@ class Permutation:
     def _lookup(self, name: str, values: torch.Tensor, inverse: bool) -> torch.Tensor:
         if not isinstance(values, torch.Tensor):
             raise TypeError(f"{name} must be a tensor, got {type(values).__name__}")
+        if tracers.active():
+            return _traced_lookup(*operators.seed_of(self.seed, None), values, self.n, self.epoch, inverse)
+        return self._looked_up(name, values, inverse)
+
+    def _looked_up(self, name: str, values: torch.Tensor, inverse: bool) -> torch.Tensor:
+        memory.require(name, values)
         if values.numel() and (values.is_floating_point() or values.is_complex() or values.dtype is torch.bool):
             raise TypeError(f"{name} must hold integers, got {values.dtype}")
-        flat = values.to(torch.int64).contiguous().view(-1)
+        flat = values.to(torch.int64, copy=True).reshape(-1)  # one that changed after its check could loop for ever
         for extreme in torch.stack(flat.aminmax()).tolist() if len(flat) else ():
             checks.integer(name, extreme, 0, self.n - 1, IndexError)
         net = network(self.n, self.seed)
@@ -144,3 +169,17 @@ class Permutation:
             return out
 
         return dispatch.run(("lookup",), Target(flat.device), look_up).to(flat.device).view(values.shape)
+
+
+traced_block = operators.operator(
+    "permutation_block",
+    "SymInt n, SymInt epoch, SymInt start, SymInt count, SymInt step, ScalarType dtype, str device",
+    lambda seed, n, epoch, *rest: Permutation(n, seed, epoch=epoch)._block(*rest),
+    lambda n, epoch, start, count, step, dtype, device: torch.empty(count, dtype=dtype, device=device),
+)
+_traced_lookup = operators.operator(
+    "permutation_lookup",
+    "Tensor values, SymInt n, SymInt epoch, bool inverse",
+    lambda seed, values, n, epoch, inverse: Permutation(n, seed, epoch=epoch)._looked_up("values", values, inverse),
+    lambda values, *_: values.new_empty(values.shape, dtype=torch.int64),
+)

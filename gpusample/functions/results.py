@@ -2,7 +2,7 @@
 
 import torch
 
-from ..basics import checks
+from ..basics import checks, memory
 from ..compute import dispatch
 from ..compute.dispatch import Job
 from ..devices import choice, streams
@@ -23,6 +23,9 @@ def destination(
     """The tensor for `count` indices below `bound`, and where to compute them, by torch's rules."""
     dtype = checks.index_dtype(dtype, out, bound)
     target = None if device is None else choice.target_for(device)
+    if out is not None:
+        memory.require("out", out, write=True)
+        torch.autograd.graph.increment_version(out)  # or autograd would use the new indices as if they were the old
     if out is None and pinned:
         out = torch.empty(count, dtype=dtype, device=choice.CPU, pin_memory=True)
     elif out is None:

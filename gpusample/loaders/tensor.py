@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch.utils.data import Subset, TensorDataset
 
+from ..basics import memory
 from ..samplers.attributes import Fixed, Setting, Unread
 from ..samplers.base import SharesState
 from ..samplers.batch import BatchSampler
@@ -30,6 +31,8 @@ def _as_tensor(name: str, value: Any) -> torch.Tensor:
         raise TypeError(f"{name} is a Subset: pass its dataset, and sampler=SubsetRandomSampler(subset.indices)")
     if not isinstance(value, torch.Tensor) or value.ndim == 0:
         raise TypeError(f"{name} must be a tensor or an array of numbers, with rows, got {value!r:.60}")
+    if value.layout is torch.strided and not value.is_nested and type(value) in (torch.Tensor, torch.nn.Parameter):
+        memory.require(name, value)
     return value
 
 

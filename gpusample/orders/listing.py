@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..basics import memory
 from .subset import digest
 
 MOST_UNSIZED = 10**7  # indices taken from a source with no len(), before it is held to be endless
@@ -18,6 +19,8 @@ def _plain(item: Any) -> Any:
     """A copy in Python's own types, since a source may reuse what it yielded."""
     if type(item) is int:
         return item
+    if isinstance(item, torch.Tensor):
+        memory.require("source", item)
     if isinstance(item, torch.Tensor | np.ndarray | np.generic):
         item = item.tolist()
     if isinstance(item, list | range):
@@ -54,7 +57,7 @@ class Listing:
 
     def __init__(self, given: Iterable[Any], length: int | None) -> None:
         if isinstance(given, torch.Tensor):
-            given = given.detach().cpu().numpy()
+            given = memory.readable("source", given).cpu().numpy()
         if isinstance(given, np.ndarray) and given.ndim == 1 and given.dtype.kind == "i":
             self._indices, self.count = given.astype(np.int64), len(given)
         else:

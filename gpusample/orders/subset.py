@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..basics import checks
+from ..basics import checks, memory
 from ..devices.tables import Table
 from .base import Kernels, Order
 from .permutation import SliceOrder
@@ -66,7 +66,11 @@ class SpacedIndices(_Given):
 
 def _as_array(indices: Any) -> np.ndarray:
     try:
-        array = indices.detach().cpu().numpy() if isinstance(indices, torch.Tensor) else np.asarray(indices)
+        array = (
+            memory.readable("indices", indices).cpu().numpy()
+            if isinstance(indices, torch.Tensor)
+            else np.asarray(indices)
+        )
     except (TypeError, ValueError, RuntimeError) as error:
         raise TypeError(f"indices must be a sequence of integers: {error}") from None
     if array.ndim != 1:

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from gpusample_kernels.spec import INFINITY, Summary
+from gpusample_kernels.spec import INFINITY, Summary, WeightsChanged
 
-from ..basics import checks
+from ..basics import checks, memory
+from ..basics.memory import readable
 from .base import Kernels
 
 
@@ -17,7 +18,7 @@ def _numbers(weights: Any) -> np.ndarray:
     if isinstance(weights, np.ma.MaskedArray):
         return np.ma.filled(weights.astype(np.float64), np.nan)
     if isinstance(weights, list | tuple) and weights and isinstance(weights[0], torch.Tensor):
-        weights = [torch.as_tensor(weight).tolist() for weight in weights]
+        weights = [readable("weights", torch.as_tensor(weight)).tolist() for weight in weights]
     try:
         array = np.asarray(weights)
     except ValueError:
@@ -35,7 +36,7 @@ def _numbers(weights: Any) -> np.ndarray:
 
 def as_weights(weights: Any) -> torch.Tensor:
     """The same values as a contiguous float32 or float64 tensor, which is only read, and is a view where it can be."""
-    values = weights.detach() if isinstance(weights, torch.Tensor) else _numbers(weights)
+    values = readable("weights", weights) if isinstance(weights, torch.Tensor) else _numbers(weights)
     if values.ndim != 1:
         raise ValueError(f"weights must have one dimension, got shape {tuple(values.shape)}")
     checks.integer("len(weights)", len(values), 1, checks.MAX_WEIGHTS)
@@ -43,8 +44,8 @@ def as_weights(weights: Any) -> torch.Tensor:
         if values.is_complex():
             raise TypeError(f"weights must be real numbers, got {values.dtype}")
         exact = values.element_size() < 4 or values.dtype is torch.float32
-        values = (values if values.is_cuda else values.cpu()).to_dense().resolve_neg()
         return values.to(torch.float32 if exact else torch.float64).contiguous()
+    memory.require_array("weights", values)
     with np.errstate(over="ignore"):  # a long double that is too large is reported as infinite
         array = np.require(values, np.float32 if np.can_cast(values.dtype, np.float32) else np.float64, ["C", "A"])
     if not array.flags.writeable:  # torch has no read-only tensors, and warns
@@ -68,6 +69,7 @@ def summarise(kernels: Kernels, weights: torch.Tensor) -> Summary:
     summary = kernels.summarise(weights)
     if summary.largest >= INFINITY or not summary.positives:
         _refuse_bad(weights)
+        raise WeightsChanged
     return summary
 
 

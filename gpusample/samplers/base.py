@@ -8,7 +8,7 @@ from typing import Any, Self, TypeVar
 
 import torch
 
-from ..basics import checks
+from ..basics import checks, tracers
 from ..compute import dispatch
 from ..devices import choice
 from ..devices.choice import Device
@@ -208,6 +208,7 @@ class Sampler(Resumable, torch.utils.data.DistributedSampler[int]):
         position = checks.integer("position", position, 0, checks.MAX_ITEMS if length is None else length)
         self._schedule.go_to(self.epoch, position)
 
+    @tracers.uncompiled
     def indices(
         self, start: int = 0, count: int | None = None, *, epoch: int | None = None, device: Device | None = None
     ) -> torch.Tensor:
@@ -222,6 +223,7 @@ class Sampler(Resumable, torch.utils.data.DistributedSampler[int]):
         Returns:
             An int64 vector.
         """
+        tracers.refuse_recording()
         schedule = self._schedule
         shard = schedule.shard(Point(self.epoch if epoch is None else checks.integer("epoch", epoch), 0))
         limit = checks.MAX_ITEMS // shard.world if shard.count is None else shard.count

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
+from ..basics import tracers
 from ..compute import dispatch
 from ..devices import streams
 from ..devices.choice import CPU
@@ -47,6 +48,7 @@ def _blocks(
 def _index_blocks(
     schedule: Schedule, shard: Shard, total: int | None, landing: torch.device, unit: int
 ) -> Iterator[torch.Tensor]:
+    tracers.refuse_recording()
     if not shard.order.numbered:
         return _blocks(schedule, shard, total, landing, unit)
     return (as_indices(shard.decode(block.numpy())).to(landing) for block in _blocks(schedule, shard, total, CPU, unit))

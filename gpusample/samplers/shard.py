@@ -6,6 +6,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
+from ..basics.tracers import uncompiled
 from ..compute.dispatch import Job
 from ..orders.base import Kernels, Order
 
@@ -53,6 +54,7 @@ class Shard:
     def job(self) -> Job:
         return Job.of(self.order, self.write)
 
+    @uncompiled
     def write(self, kernels: Kernels, out: torch.Tensor, first: int) -> None:
         """This rank's samples from the `first` on."""
         order, position = self.order, self.position + self.rank + first * self.world
@@ -64,5 +66,6 @@ class Shard:
         if out.shape[0]:
             order.fill(kernels, out, self.seed, order.span(self.epoch, position, self.world))
 
+    @uncompiled
     def decode(self, numbers: np.ndarray) -> list[Any]:
         return self.order.decode(numbers, self.seed, self.epoch)

@@ -1,11 +1,12 @@
 """The weighted sampler."""
 
+from numbers import Real
 from typing import Any, Self
 
 import numpy as np
 import torch
 
-from ..basics import checks
+from ..basics import callers, checks, memory
 from ..compute.weights import weighted_order
 from ..devices import choice
 from ..devices.choice import ON_CPU, Device
@@ -18,9 +19,22 @@ from .ranks import Ranks
 from .schedule import Schedule
 
 
+def _named_classes(labels: Any) -> tuple[np.ndarray, np.ndarray]:
+    """An array of strings would give every label the room of the longest."""
+    numbers: dict[str, int] = {}
+    classes = np.empty(len(labels), np.int64)
+    for i, label in enumerate(labels):
+        if not isinstance(label, str | bytes | Real) or label != label:
+            raise ValueError(f"labels[{i}] is {label!r:.40}: every item needs a class, with none missing")
+        classes[i] = numbers.setdefault(str(label), len(numbers))
+    return classes, np.bincount(classes)
+
+
 def _classes(labels: Any) -> tuple[Any, np.ndarray]:
     """Each label's class, numbered from 0, and the size of each class."""
-    values: Any = labels.detach() if isinstance(labels, torch.Tensor) else np.asarray(labels)
+    if isinstance(labels, list | tuple) and any(issubclass(kind, str | bytes) for kind in set(map(type, labels))):
+        return _named_classes(labels)
+    values: Any = memory.readable("labels", labels) if isinstance(labels, torch.Tensor) else np.asarray(labels)
     if values.ndim != 1 or not len(values):
         raise ValueError(f"labels must have one dimension and not be empty, got shape {tuple(values.shape)}")
     try:
@@ -128,6 +142,11 @@ class WeightedRandomSampler(Sampler):
         """
         classes, counts = _classes(labels)
         each = torch.from_numpy(powers(counts, checks.real("alpha", alpha) - 1))
+        if not replacement and (num_samples is None or num_samples == len(classes)) and alpha != 1 and np.ptp(counts):
+            callers.warn(
+                "gpusample's balanced() with replacement=False draws every item once, so the classes keep their shares "
+                f"and the rare ones only come first. Pass replacement=True, or a num_samples such as {counts.min()}"
+            )
         weights = each.to(classes.device)[classes] if isinstance(classes, torch.Tensor) else each.numpy()[classes]
         return cls(
             weights, num_samples, replacement,

@@ -110,6 +110,13 @@ class Summary(NamedTuple):
     digest: int
 
 
+class WeightsChanged(ValueError):
+    """Passes over the weights disagree. Kernels stay within their buffers even if they do not notice."""
+
+    def __init__(self, message: str = "the weights changed while they were being read: pass a copy of them") -> None:
+        super().__init__(message)
+
+
 def split_float(bits: int) -> tuple[int, int]:
     """(m, x) such that the float64 with these bits is m * 2^(x - 1075)."""
     exponent = max(1, bits >> 52)
@@ -124,9 +131,18 @@ def alignment(summary: Summary) -> tuple[int, int]:
 
 def scaling(count: int, total: int) -> tuple[int, int]:
     """(c, shift) with c / 2^(64 + shift) just below count * BUCKET / total, and c as large as 64 bits allow."""
+    if total < 2**63:  # the largest weight alone was that much
+        raise WeightsChanged
     ratio = (count * BUCKET << 128) // total
     shift = max(0, 128 - ratio.bit_length())
     return min(ratio >> (64 - shift), MASK64), shift
+
+
+def missing_units(count: int, given: int) -> int:
+    """What rounding down has left over, for an alias table's items."""
+    if given > count * BUCKET:
+        raise WeightsChanged
+    return count * BUCKET - given
 
 
 # A race estimates its winning key from one item in this many. It is prime, so that periodic weights rarely fool it.

@@ -1,13 +1,15 @@
 """The self-check runs every variant that is launched, and no other."""
 
 import sys
+import types
 
 import pytest
 import torch
 
 import gpusample as gs
-from gpusample.compute import engines, selfcheck
+from gpusample.compute import dispatch, engines, selfcheck
 from gpusample.compute.families import FAMILIES
+from gpusample.devices import choice
 from gpusample_kernels import cpu
 from support import no_sync
 
@@ -105,3 +107,10 @@ def test_it_waits_for_the_end_of_a_graph_capture(unchecked, monkeypatch):
             assert next(iter(gs.RandomSampler(2**20, seed=1))) == gs.Permutation(2**20, 1)[0]
     monkeypatch.setenv("GPUSAMPLE_BACKEND", "triton")
     assert gs.randperm(99, seed=1, device="cuda").tolist() == list(gs.Permutation(99, 1))
+
+
+def test_a_triton_that_is_too_old_means_a_warning_and_the_cpu(unchecked, monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", types.SimpleNamespace(__version__="3.2.0+git"))
+    target = choice.Target(torch.device("cuda", 0))
+    with pytest.warns(RuntimeWarning, match=r"3.2.0\+git, and the kernels need 3.4"):
+        assert dispatch.run(("permutation",), target, lambda engine: engine) == engines.cpu_engine()

@@ -1,14 +1,11 @@
 """Compiles CPU kernels, and passes tensors to them.
 
 A kernel has exactly one signature, read from its annotations, and takes tensors as addresses. One signature means
-one compilation, no dispatch, and no way for processes that fill an empty cache at once to mix up its entries.
-
-Numba checks a cached kernel against its own file only: after editing a helper in another, delete `__pycache__`.
+one compilation and no dispatch.
 """
 
 import functools
 from collections.abc import Callable
-from pickle import UnpicklingError
 from typing import Any, NewType
 
 import numba
@@ -16,7 +13,11 @@ import torch
 from numba import types, uint32, uint64
 
 from .. import collector_paused
+from . import _cache
 from ._lanes import Lanes, extend, gather, lane, minimum, read, truncate, write
+
+if numba.config.DISABLE_JIT:
+    raise RuntimeError("NUMBA_DISABLE_JIT is set, and gpusample's CPU kernels cannot run uncompiled: unset it")
 
 # A contiguous tensor: its address, its number of elements and their size in bytes.
 Buffer = NewType("Buffer", tuple[int, int, int])
@@ -26,7 +27,12 @@ helper = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=
 
 
 def buffer(tensor: torch.Tensor | None) -> Buffer:
-    return Buffer((0, 0, 8) if tensor is None else (tensor.data_ptr(), tensor.numel(), tensor.element_size()))
+    if tensor is None:
+        return Buffer((0, 0, 8))
+    address, count = tensor.data_ptr(), tensor.numel()
+    if count and not address:  # one of gpusample's own, made under a mode that is in force
+        raise RuntimeError("gpusample's samplers cannot run while tensors are fake or functionalised")
+    return Buffer((address, count, tensor.element_size()))
 
 
 def _numba_type(annotation: Any) -> Any:
@@ -46,9 +52,9 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
         dispatcher = numba.njit(nogil=True, no_cfunc_wrapper=True, error_model="numpy")(function)
         signature = tuple(_numba_type(kind) for name, kind in function.__annotations__.items() if name != "return")
         try:
-            dispatcher.enable_caching()
+            _cache.enable(dispatcher)
             dispatcher.compile(signature)
-        except (RuntimeError, OSError, EOFError, UnpicklingError):  # nowhere to write a cache, or a damaged one
+        except (RuntimeError, OSError):  # there can be no cache
             dispatcher = numba.njit(nogil=True, no_cfunc_wrapper=True, error_model="numpy")(function)
             dispatcher.compile(signature)
         return dispatcher.overloads[signature].entry_point, dispatcher  # the dispatcher owns the code

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from numba import int64, uint32, uint64
 
-from ..spec import BUCKET, MASK32, Span, Summary, alignment, scaling
+from ..spec import BUCKET, MASK32, Span, Summary, alignment, missing_units, scaling
 from ._jit import Buffer, buffer, field, get, helper, kernel, store
 from ._lanes import Lanes, arange, mulhi, narrow, prefetch, read, where, widen, write
 from .bits import locate, philox
@@ -63,7 +63,7 @@ def _pair_kernel(table: Buffer, queue: Buffer, top_ups: int) -> None:
     donor = int64(read(back, uint32(0)))
     spare, back = int64(get(table, donor)), back - 4
     for _ in range((lights - front + back - heavies) // 4):
-        gives = spare > 0
+        gives = ((spare > 0) & (front < lights)) | (back == heavies)  # the bounds matter only if the sums are wrong
         item = int64(read(where(gives, front, back), uint32(0)))
         front, back = front + 4 * int64(gives), back - 4 * int64(not gives)
         surplus = int64(get(table, item))
@@ -80,7 +80,7 @@ def alias_table(weights: torch.Tensor, summary: Summary) -> torch.Tensor:
     table = torch.from_numpy(surplus)
     low, high = _total_kernel(buffer(weights), *aligned)
     given, drawable = _quantise_kernel(buffer(table), buffer(weights), *aligned, *scaling(count, low + (high << 32)))
-    missing = count * BUCKET - given
+    missing = missing_units(count, given)
     if missing > drawable:
         surplus[surplus.argmax()] += missing - drawable
     queue = torch.from_numpy(np.empty(count + 2, np.int32))

@@ -162,4 +162,4 @@ def shuffle_rows(out: torch.Tensor, rows: torch.Tensor, net: Network, start: int
     for first in range(0, len(out), TILE):
         indices = tile[: len(out) - first]
         block(indices, net, 0, start + first, 1)
-        _rows_kernel(out.data_ptr() + first * size, rows.data_ptr(), buffer(indices), stride, size)
+        _rows_kernel(out.data_ptr() + first * size, buffer(rows)[0], buffer(indices), stride, size)

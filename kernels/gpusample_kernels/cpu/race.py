@@ -8,7 +8,19 @@ import numpy as np
 import torch
 from numba import uint64
 
-from ..spec import FRACTION, LN2, LOG_TERMS, MASK64, ONE, SAMPLE_STRIDE, SQRT_HALF, TWO_TO_52, Summary, cutoff_rank
+from ..spec import (
+    FRACTION,
+    LN2,
+    LOG_TERMS,
+    MASK64,
+    ONE,
+    SAMPLE_STRIDE,
+    SQRT_HALF,
+    TWO_TO_52,
+    Summary,
+    WeightsChanged,
+    cutoff_rank,
+)
 from ..spec import split_float as split_one
 from ._jit import Buffer, buffer, get, helper, kernel, put, take
 from ._lanes import Lanes, any_of, arange, as_bits, as_float, lane, where, write
@@ -62,6 +74,8 @@ def _enter_kernel(
         items, weight = first + arange(WIDTH), load_weights(weights, first)
         uniform = _uniform(items, key, epoch)
         if any_of(_below_keys(uniform, weight) < most):
+            if kept + uint64(WIDTH) > packed[1]:  # more are positive than were counted
+                break
             words, written = (((_keys(uniform, weight) - least) >> shift) << bits) | items, kept
             write(packed[0] + written * uint64(8), where(weight == 0, uint64(MASK64), words))
             for i in range(written, written + uint64(WIDTH)):
@@ -125,6 +139,8 @@ def race(weights: torch.Tensor, summary: Summary, key: int, epoch: int, winners:
         kept = enter(1, int(np.partition(words[:sampled], rank)[rank]) | (1 << bits) - 1)
     if kept < winners:
         kept = enter(1, _ANY)
+    if not winners <= kept <= summary.positives:
+        raise WeightsChanged
     words[:kept].sort()
     _settle_kernel(buffer(packed[:kept]), buffer(weights), key, epoch, bits)
     return packed[:winners] if 2 * winners > kept else torch.from_numpy(words[:winners].astype(np.int64))

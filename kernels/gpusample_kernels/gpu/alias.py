@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from .. import spec
-from ..spec import Span, Summary, alignment, scaling
+from ..spec import Span, Summary, alignment, missing_units, scaling
 from ._jit import blocks, field, kernel, lanes, launch, share, store, u32, u64
 from .bits import locate, philox
 from .weights import BLOCK, load_weights, parts_for, report, split_float
@@ -94,7 +94,7 @@ def alias_table(weights: torch.Tensor, summary: Summary) -> torch.Tensor:
     scale = scaling(count, low + (high << 32))
     launch(_quantise_kernel, programs, parts, deficits, excesses, weights, count, *aligned, *scale, BLOCK)
     given, drawable = parts.sum(1).tolist()
-    missing = count * spec.BUCKET - (given & spec.MASK64)
+    missing = missing_units(count, given & spec.MASK64)
     if missing > drawable:
         deficits[int(deficits.argmax())] += missing - drawable
     launch(_split_kernel, programs, deficits, excesses.cumsum_(0), count, missing, BLOCK)

@@ -1,0 +1,63 @@
+"""The check of a user's tensor, before a kernel gets its address."""
+
+import ctypes
+import os
+
+import numpy as np
+import torch
+
+_PAGE = 4096
+
+
+def _reachable(address: int, write: bool) -> bool:
+    """Passes a byte through a pipe, and back. The system reports a bad address, where touching it would end us."""
+    byte, (reading, writing) = (ctypes.c_char * 1).from_address(address), os.pipe()
+    try:
+        os.write(writing, byte)
+        return not write or os.readv(reading, [byte]) == 1
+    except OSError:
+        return False
+    finally:
+        os.close(reading)
+        os.close(writing)
+
+
+def require(name: str, tensor: torch.Tensor, write: bool = False) -> None:
+    """Raise unless every element of a dense tensor is in memory that can be read, or written."""
+    if tensor.layout is not torch.strided or tensor.is_nested or (write and tensor.is_neg()):
+        raise TypeError(f"{name} must be a plain dense tensor, and is sparse, nested, opaque or negated")
+    if not (tensor.is_cpu or tensor.is_cuda) or not (count := tensor.numel()):  # torch alone touches any other
+        return
+    try:
+        storage, address = tensor.untyped_storage(), tensor.data_ptr()
+    except RuntimeError:
+        address = 0
+    reach = count - 1
+    if not tensor.is_contiguous():
+        reach = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    size = tensor.element_size()
+    if not address or not storage.data_ptr() or (tensor.storage_offset() + reach + 1) * size > storage.nbytes():
+        raise ValueError(
+            f"{name} has no memory behind it: it is fake, a wrapper such as a DTensor, or its storage was freed. "
+            "Pass an ordinary tensor"
+        )
+    borrowed = tensor.is_cpu and not storage.resizable() and hasattr(os, "readv")  # perhaps a file's mapping
+    if borrowed and (write or reach * size >= _PAGE) and not _reachable(address + (reach + 1) * size - 1, write):
+        raise ValueError(f"{name} is in memory that is {'read-only, or ' * write}mapped from a file that was cut short")
+
+
+def require_array(name: str, array: np.ndarray) -> None:
+    if isinstance(array.base, np.memmap) and array.size and hasattr(os, "readv"):
+        reach = sum((size - 1) * max(stride, 0) for size, stride in zip(array.shape, array.strides, strict=True))
+        if not _reachable(array.ctypes.data + reach + array.itemsize - 1, False):
+            raise ValueError(f"{name} is mapped from a file that was cut short")
+
+
+def readable(name: str, tensor: torch.Tensor) -> torch.Tensor:
+    """The same values, dense, and on CUDA or else the CPU. It is the same memory where it can be."""
+    if tensor.is_meta:
+        raise ValueError(f"{name} is on the meta device, and so has no values")
+    tensor = tensor.detach() if tensor.layout is torch.strided else tensor.detach().to_dense()
+    require(name, tensor)
+    tensor = tensor if tensor.is_cuda else tensor.cpu()
+    return tensor.dequantize() if tensor.is_quantized else tensor.resolve_neg()
