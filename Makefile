@@ -26,14 +26,17 @@ test-older:
 	done
 
 # The oldest versions that the package allows. Installing it must change none of them.
+# This torch brings a Triton that is too old, so the kernels get 3.4 by themselves. Its AMD target needs ROCm.
 test-floors:
 	$(PYTHON) -m venv .venv/floors
-	$(FLOORS)/pip install -q torch==2.6.0 numpy==1.26.4 numba==0.60.0 hypothesis pandas pytest pytest-timeout pytest-xdist
+	$(FLOORS)/pip install -q torch==2.6.0 numpy==1.26.4 numba==0.60.0 hypothesis pandas pytest pytest-timeout pytest-xdist torchdata
 	$(FLOORS)/pip freeze | grep -Ei '^(torch|triton|numpy|numba|llvmlite)==' > .venv/floors/before.txt
 	$(FLOORS)/pip install -q -e .
 	$(FLOORS)/pip freeze | grep -Ei '^(torch|triton|numpy|numba|llvmlite)==' | diff .venv/floors/before.txt -
+	$(FLOORS)/python -m pytest -q -n 2 --dist worksteal -m "not slow"
+	$(FLOORS)/python -m pytest -q -n 2 tests/test_tracing.py -k "not inductor"
 	$(FLOORS)/pip install -q --no-deps --upgrade --target .venv/floors/triton triton==3.4.0
-	PYTHONPATH=$(CURDIR)/.venv/floors/triton $(FLOORS)/python -m pytest -q -n 2 --dist worksteal -m "not slow"
+	PYTHONPATH="$(CURDIR)/.venv/floors/triton" $(FLOORS)/python -m pytest -q -n 2 --dist worksteal tests/kernel -k "not gfx942"
 
 lint: .venv/.lint .venv/.test .venv/.bench
 	$(BIN)/ruff check .

@@ -7,6 +7,7 @@ from support import ROOT, code_of, run_page
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if code_of(page.read_text())], ids=lambda page: page.name)
 def test_the_code_on_a_page_runs(tmp_path, page):
     assert "reached the end" in run_page(page.read_text(), tmp_path)

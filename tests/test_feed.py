@@ -237,7 +237,7 @@ def test_the_backend_setting_keeps_auto_on_the_cpu_and_is_checked(pretend, monke
 
 
 def test_the_triton_backend_needs_no_other_setting():
-    pytest.importorskip("triton")
+    pytest.importorskip("triton", minversion="3.4")
     code = """
 import os, sys
 os.environ.pop("TRITON_INTERPRET", None)

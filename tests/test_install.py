@@ -9,6 +9,8 @@ import pytest
 import gpusample as gs
 from support import ROOT, python
 
+pytestmark = pytest.mark.slow
+
 SHUFFLE = "import gpusample; print(list(gpusample.RandomSampler(9, seed=0)), gpusample.__file__)"
 EXPECTED = str(gs.randperm(9, seed=0).tolist())
 
@@ -47,7 +49,6 @@ def test_it_runs_without_triton_and_with_nowhere_to_write_a_cache(site, tmp_path
     assert not list(tmp_path.rglob("*.nbc"))
 
 
-@pytest.mark.slow
 def test_eight_processes_start_at_once_on_an_empty_cache(site, tmp_path):
     def start(_):
         return python("-c", SHUFFLE, cwd=tmp_path, PYTHONPATH=site).stdout.startswith(EXPECTED)
@@ -58,7 +59,6 @@ def test_eight_processes_start_at_once_on_an_empty_cache(site, tmp_path):
     assert [path.suffix for path in site.rglob("permutation._block_kernel*")] == [".nbc"]
 
 
-@pytest.mark.slow
 def test_a_cached_kernel_is_used_only_if_it_is_whole_and_of_this_processor_and_these_sources(site, tmp_path):
     def start(**settings):
         assert python("-c", SHUFFLE, cwd=tmp_path, PYTHONPATH=site, **settings).stdout.startswith(EXPECTED)

@@ -11,7 +11,7 @@ integration = pytest.importorskip("gpusample.integrations.lightning")
 StatefulDataLoader = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
 ModelCheckpoint = lightning.pytorch.callbacks.ModelCheckpoint
 
-pytestmark = pytest.mark.filterwarnings("ignore", "error:.*gpusample")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore", "error:.*gpusample")]
 
 QUIET = {"accelerator": "cpu", "logger": False, "enable_progress_bar": False, "enable_model_summary": False}
 THE_LINE = r"callbacks=\[gpusample.integrations.lightning.SamplerCallback\(\)\]"

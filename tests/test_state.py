@@ -107,6 +107,7 @@ def test_breaking_out_of_every_epoch_is_quiet_with_set_epoch():
         (N, 0, epoch(4), epoch(5)),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*drops the rest")
 @pytest.mark.parametrize("load_first", [False, True])
 def test_a_load_meets_set_epoch(position, asked, first, second, load_first):
     sampler = make()
@@ -134,6 +135,7 @@ def test_a_peek_after_a_load_loses_nothing():
     assert list(sampler) == epoch(3)[7:]
 
 
+@pytest.mark.filterwarnings("ignore:.*drops the rest")
 def test_a_load_is_spent_once_its_epoch_is_over_or_left():
     for leave in (list, lambda sampler: (sampler.set_epoch(4), take(sampler, 1))):
         sampler = make()

@@ -7,7 +7,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import gpusample as gs
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
 BIG = 2**64 - 3
 P = gs.Permutation(1000, BIG, epoch=2)
@@ -66,7 +66,6 @@ def test_an_unseeded_call_is_fresh_each_time_and_follows_the_global_seed(tracer,
     assert len(set(map(tuple, found))) == 4
 
 
-@pytest.mark.slow
 def test_inductor_keeps_seeded_calls_and_never_folds_unseeded_ones():
     def call(x):
         return x[gs.randperm(x.shape[0], seed=1)] + 0, gs.randperm(x.shape[0]), gs.randperm(x.shape[0])

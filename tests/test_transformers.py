@@ -11,7 +11,7 @@ transformers = pytest.importorskip("transformers")
 integration = pytest.importorskip("gpusample.integrations.transformers")
 Trainer, TrainerMixin = integration.Trainer, integration.TrainerMixin
 
-pytestmark = pytest.mark.filterwarnings("ignore", "error:.*gpusample")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore", "error:.*gpusample")]
 
 QUIET = {"save_steps": 1, "use_cpu": True, "report_to": "none", "disable_tqdm": True}
 

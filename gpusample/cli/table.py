@@ -93,7 +93,8 @@ def _quickly(data: bytes, layout: Layout, path: str | None) -> np.ndarray | None
     except (ValueError, OSError):
         return None
     end = len(data) - len(tail := data[-4096:]) + len(tail.rstrip())
-    lines = np.count_nonzero(np.frombuffer(data, np.uint8, end) == ord("\n")) + 1
+    parts = np.array_split(np.frombuffer(data, np.uint8, end), 1 + end // 2**18)  # each stays in the cache
+    lines = 1 + sum(np.count_nonzero(part == ord("\n")) for part in parts)
     if len(values) != lines - layout.skip or not (values.min() >= 0 and values.max() < np.inf):
         return None
     _cells(data[data.rfind(b"\n", 0, end) + 1 : end], layout._replace(skip=0))
