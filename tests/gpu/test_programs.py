@@ -53,5 +53,5 @@ def test_the_manuals_code_runs_where_there_are_gpus(tmp_path, page):
         pytest.importorskip(name)
     text = (ROOT / "docs" / page).read_text()
     if "simulated" in torch.cuda.get_device_name():  # on two GPUs that Trainer needs DataParallel
-        text = text.partition("## The Hugging Face Trainer")[0]
+        text = text.partition("## Train with Transformers")[0]
     assert "reached the end" in run_page(text, tmp_path)
