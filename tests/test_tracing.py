@@ -26,8 +26,9 @@ PERMUTATION = {
 
 
 @pytest.fixture(autouse=True)
-def fresh():
-    torch._dynamo.reset()
+def fresh(request):
+    if not request.node.get_closest_marker("gpu"):  # those compile nothing, and a simulated device cannot be reset
+        torch._dynamo.reset()
 
 
 def x(n, device="cpu"):

@@ -96,4 +96,5 @@ def test_randperm_is_one_launch_and_no_sync(source):
 @pytest.mark.parametrize("kind", [kind for kind in SAMPLERS if kind != "race"])  # which sorts each epoch
 def test_a_samplers_block_is_one_launch_one_copy_and_one_wait(kind):
     sampler = SAMPLERS[kind](seed=1, epoch_size=5000, block_size=1000, device="cuda")
-    assert counted(lambda: list(sampler)) == ((0, 0, 0) if kind == "custom" else (5, 5, 5))  # its list is on the host
+    others = {"custom": (0, 0, 0), "subset": (5, 10, 5)}  # a list on the host; a gather that is copied on the device
+    assert counted(lambda: list(sampler)) == others.get(kind, (5, 5, 5))
