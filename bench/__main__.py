@@ -17,10 +17,10 @@ JOBS = {
     for job in (
         *(bulk.permutation, bulk.threads, bulk.slices, bulk.weighted, bulk.mixture),
         *(loading.iteration, loading.loaders, loading.edges, loading.starts, loading.resume),
-        *(processes.cold, processes.memory, files.files),
+        *(processes.cold, processes.memory, files.files, files.tables),
     )
 }
-CPU_ONLY = ("threads", "edges", "resume", "memory")
+CPU_ONLY = ("threads", "edges", "resume", "memory", "tables")
 
 
 def main() -> None:

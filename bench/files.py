@@ -41,8 +41,12 @@ def files(run: Run) -> None:
     with tempfile.TemporaryDirectory() as folder:
         for device, n in run.cases(10**9):
             _generate(run, device, n, Path(folder, "a.npy"))
-        if run.tiny or CPU not in run.devices:
-            return
+
+
+def tables(run: Run) -> None:
+    if run.quick:
+        return
+    with tempfile.TemporaryDirectory() as folder:
         path, weights = Path(folder, "w.csv"), np.random.default_rng(0).integers(10**6, size=10**7) / 10**6
         with path.open("w") as file:
             file.write("id,weight\n")

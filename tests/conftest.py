@@ -41,6 +41,16 @@ TRITON_ON_CPU = pytest.param(
 TRITON_ON_GPU = pytest.param("cuda", marks=[pytest.mark.kernels, pytest.mark.gpu])
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Triton's interpreter is slow. The quick suite puts it through the known answers only."""
+    for item in items:
+        chosen = getattr(getattr(item, "callspec", None), "params", {})
+        interpreted = "triton" in (chosen.get("device"), chosen.get("triton_device"))
+        if interpreted and item.path.name != "test_known_answers.py":
+            item.add_marker(pytest.mark.slow)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("no CUDA device")
