@@ -119,6 +119,7 @@ def test_batches_are_fresh_and_follow_the_sampler(make, output, drop_last):
     assert [list(batch) for batch in found] == list(torch.utils.data.BatchSampler(make(), 4, drop_last))
     assert len(batches) == len(found)
     assert batches.state_dict()["position"] == 30
+    assert output != "numpy" or found[0].base is None
     assert output != "tensor" or found[0].untyped_storage().nbytes() == 4 * 8
     take(batches, 2)
     assert (batches.state_dict()["epoch"], batches.state_dict()["position"]) == (1, 8)

@@ -1,5 +1,6 @@
 """The functions under torch.compile, make_fx, fake tensors and torch.func."""
 
+import numpy as np
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -91,6 +92,13 @@ def test_fake_tensors_get_shapes_and_gradients_reach_the_shuffled_rows():
         assert [call(x(50), 1).shape[0] for call in (CALLS | PERMUTATION).values()] == [50, 50, 25, 40, 25, 50, 49]
     gradient = torch.func.grad(lambda x: gs.shuffle_slice(x, seed=1)[:3].sum())(x(9))
     assert gradient.nonzero().flatten().tolist() == sorted(gs.randperm(9, seed=1)[:3].tolist())
+
+
+def test_numpy_integers_and_tensors_serve_outside_a_whole_graph():
+    def call(n):
+        return torch.cat([gs.randperm(n, seed=n), gs.multinomial([1, 2], n, True, seed=n), P.block(n, n)])
+
+    assert all(torch.compile(call, backend="eager")(n).equal(call(8)) for n in (np.int64(8), torch.tensor(8)))
 
 
 def test_bad_arguments_are_still_named():

@@ -227,7 +227,7 @@ def test_bad_weights_are_refused_at_construction(message, call):
         call()
 
 
-@pytest.mark.parametrize("missing", [float("nan"), None])
+@pytest.mark.parametrize("missing", [float("nan"), None, {1}])
 def test_a_missing_label_among_strings_is_refused(missing):
     with pytest.raises(ValueError, match=r"labels\[2\] is .*every item needs a class"):
         gs.WeightedRandomSampler.balanced(["cat", "dog", missing])
@@ -242,6 +242,13 @@ def test_string_labels_give_the_order_of_their_numbers_and_a_long_one_costs_only
         assert tracemalloc.get_traced_memory()[1] < 100 * len(labels)
     finally:
         tracemalloc.stop()
+
+
+def test_huge_labels_stay_apart_and_masked_ones_are_refused():
+    huge, small = (gs.WeightedRandomSampler.balanced([n, n + 1, n + 1, -1], seed=1) for n in (2**63, 0))
+    assert huge.state_dict() == small.state_dict()
+    with pytest.raises(ValueError, match=r"labels\[1\] is masked"):
+        gs.WeightedRandomSampler.balanced(np.ma.array([1, 2], mask=[0, 1]))
 
 
 def test_drawing_every_item_once_balances_nothing_and_warns():

@@ -123,6 +123,9 @@ def test_an_option_settles_what_is_unclear(tmp_path, content, options):
         ("a;0,5\nb;2,0\nc;1,25\n", "split at ';' or ','.*--delimiter"),
         ("a,0.5,3|7\nb,0.25,1|4\n", "--delimiter"),
         ('weight,size\n1,a\n2,"b\n3,c\n4,12"\n5,e\n', "line 3: .*swallow"),
+        (TABLE + "All,313.2\n", "line 6: looks like a total"),
+        (TABLE + ",1252.75\n,\n", "line 6: looks like a total"),
+        (pd.DataFrame({"weight": [5, 1, 30]}).to_csv(index_label=False), "split at ',' or none"),
         ("", "empty"),
         ("weight\n", "no row of numbers"),
         (b"PK\x03\x04", "workbook"),
@@ -193,6 +196,11 @@ def test_whatever_csv_or_pandas_writes_is_read_right_or_refused(tmp_path):
             assert read(tmp_path, content) == weights, content
         except ValueError:
             assert not clear, content
+
+
+def test_one_row_gives_an_array_that_torch_takes(tmp_path):
+    (tmp_path / "w.csv").write_text("name,weight\na,0.5\n")
+    assert torch.from_numpy(read_weights(str(tmp_path / "w.csv"))).tolist() == [0.5]
 
 
 def test_an_unknown_column_lists_the_known_ones(tmp_path):

@@ -82,6 +82,10 @@ class Sample:
         cells = ([self._rows[i][column] for i in below] for column in self._called(row))
         return any(2 * sum(map(bool, map(NUMBER.fullmatch, column))) >= max(1, len(column)) for column in cells)
 
+    def counts(self, column: int) -> bool:
+        cells = [row[column] for row in self.body]
+        return any(cells == list(map(str, range(first, first + len(cells)))) for first in (0, 1))
+
     def _chosen(self) -> int:
         column, line = self._column, self.skip + (not self.header)
         if column is not None and column.isdigit():
@@ -92,8 +96,7 @@ class Sample:
         if not found and column is None:
             columns = list(zip(*self.body, strict=True))
             found = [i for i, cells in enumerate(columns) if any(map(_NEARLY_A_NUMBER.fullmatch, cells))]
-            counting = [tuple(map(str, range(first, first + len(self.body)))) for first in (0, 1)]
-            found = [] if any(columns[i] in counting for i in found) else found  # a row number is no weight
+            found = [] if any(map(self.counts, found)) else found  # a row number is no weight
         if len(found) != 1:
             has = f"the columns {str(self.header)[1:-1]:.300}" if self.header else f"{self.width} columns and no header"
             cause = (
@@ -127,7 +130,10 @@ class Sample:
     def layout(self) -> Layout:
         if not self.body:
             raise ValueError(f"has no row of numbers in its first {len(self._rows)} rows")
-        column, problem = self._chosen(), "could be a heading or a weight's row: mend it, or give --skip-lines N"
+        column, problem = (
+            self._chosen(),
+            "could be a heading or a weight's row: mend a row, or else give --skip-lines N",
+        )
         if self._guessing and self._start and not self.named and self._could_be_a_row(column):
             raise TableError(self._above[self._start - 1] + 1, f"{problem}, the lines above the data")
         if self._guessing and not self.header and self._could_be_a_header(column):
@@ -144,6 +150,8 @@ def candidates(
     *split, whole = (Sample(data, one, column, skip_lines) for one in "\t;|, " + NO_DELIMITER)
     split = [one for one in split if one.width > 1]
     found = [one for one in split if one.plausible and (one.delimiter, decimal) != (",", ",")]
+    if whole.named and not decimal and (counted := [one for one in found if one.counts(0) and one.body[1:]]):
+        return [*counted, whole]  # 0,5 and 1,2 may be a row's number and its weight
     if whole.plausible and (whole.named or not found):
         found.append(whole)
     found = [one for one in found if one.named] or found or [one for one in split if one.body][:1] or [whole]

@@ -11,7 +11,7 @@ import numpy as np
 
 from .layout import NO_DELIMITER, NUMBER, Layout, Sample, TableError, candidates, reader
 
-_TOTAL = re.compile(r"\s*(grand )?(totals?|sum|summe|gesamt)\s*:?\s*", re.IGNORECASE)
+_TOTAL = re.compile(r"All|(?i:(grand )?(totals?|sum|summe|gesamt)\s*:?)")
 
 
 def _swallows_rows(row: list[str], layout: Layout) -> bool:
@@ -23,7 +23,7 @@ def _swallows_rows(row: list[str], layout: Layout) -> bool:
 def _cells(data: bytes, layout: Layout) -> tuple[list[str], Sequence[int]]:
     """The column's cells, and the line of each."""
     rows, cells, lines = reader(data, layout.delimiter, layout.skip, strict=True), [], array.array("q")
-    line, blank, last = layout.skip + 1, 0, []
+    line, blank = layout.skip + 1, 0
     try:
         for row in rows:
             end = layout.skip + rows.line_num
@@ -36,13 +36,11 @@ def _cells(data: bytes, layout: Layout) -> tuple[list[str], Sequence[int]]:
             elif end > line and ("\n" in row[layout.column] or _swallows_rows(row, layout)):
                 raise TableError(line, f"has a quote that is closed only on line {end}, and would swallow those rows")
             else:
-                cells.append((last := row)[layout.column])
+                cells.append(row[layout.column])
                 lines.append(line)
             line = end + 1
     except csv.Error as error:
         raise TableError(line, f"has a stray or open quote ({error})") from None
-    if any(map(_TOTAL.fullmatch, last)):
-        raise TableError(lines[-1], "looks like a total, which would become an item: remove it")
     return cells, lines
 
 
@@ -97,19 +95,27 @@ def _quickly(data: bytes, layout: Layout, path: str | None) -> np.ndarray | None
     lines = 1 + sum(np.count_nonzero(part == ord("\n")) for part in parts)
     if len(values) != lines - layout.skip or not (values.min() >= 0 and values.max() < np.inf):
         return None
-    _cells(data[data.rfind(b"\n", 0, end) + 1 : end], layout._replace(skip=0))
-    return values
+    return values if len(values) > 1 else values.copy()  # whose stride would pass for contiguous
+
+
+def _refuse_a_total(data: bytes, layout: Layout, values: np.ndarray) -> None:
+    """A last row that is called so, or that has no name and is the sum of the others."""
+    end = len(data) - len(tail := data[-4096:]) + len(tail.rstrip(b" \t\r\n,;|"))
+    last: list[str] = next(reader(data[data.rfind(b"\n", 0, end) + 1 :], layout.delimiter), [])
+    names = [cell.strip() for i, cell in enumerate(last) if i != layout.column]
+    nameless = "" in names[:1] and len(values) > 2 and np.isclose(2 * values[-1], values.sum(), atol=0)
+    if nameless or any(map(_TOTAL.fullmatch, names)):
+        problem = "looks like a total, which would become an item: remove it, or if it is one, rename it"
+        raise TableError(data.count(b"\n", 0, end) + 1, problem)
 
 
 def _read(data: bytes, sample: Sample, decimal: str | None, path: str | None) -> np.ndarray:
     layout = sample.layout()
-    if (decimal or _decimal_mark("\n".join(row[layout.column] for row in sample.body), layout.delimiter)) == ".":
-        try:
-            if (values := _quickly(data, layout, path)) is not None:
-                return values
-        except TableError:
-            pass  # the careful way finds its line
-    return _carefully(data, layout, decimal)
+    mark = decimal or _decimal_mark("\n".join(row[layout.column] for row in sample.body), layout.delimiter)
+    if mark != "." or (values := _quickly(data, layout, path)) is None:
+        values = _carefully(data, layout, decimal)
+    _refuse_a_total(data, layout, values)
+    return values
 
 
 def read_column(

@@ -62,6 +62,7 @@ def randperm(
         raise TypeError(f"requires_grad=True needs a floating dtype, got {kind}")
     hint = None if generator is None else getattr(generator, "device", None)
     if tracers.active():
+        n = operators.whole(n)
         drawn = traced_block(
             *operators.seed_of(seed, generator), n, 0, 0, n, 1, *operators.placing(device, dtype, out, hint)
         )
@@ -112,7 +113,7 @@ def multinomial(
     if not tracers.active():
         return _multinomial(seed, weights, num_samples, replacement, dtype, device, generator, out)
     values = weights.detach() if isinstance(weights, torch.Tensor) else torch.as_tensor(weights, dtype=torch.float64)
-    place = operators.placing(device, dtype, out, values.device)
+    place, num_samples = operators.placing(device, dtype, out, values.device), operators.whole(num_samples)
     drawn = _traced_multinomial(*operators.seed_of(seed, generator), values, num_samples, replacement, *place)
     return operators.delivered(drawn, out)
 

@@ -1,6 +1,7 @@
 """Makes custom operators, which stand for the functions while a tracer is active. Eager calls do not use them."""
 
 from collections.abc import Callable
+from operator import index
 from typing import Any
 
 import torch
@@ -26,9 +27,15 @@ def operator(name: str, arguments: str, real: Callable[..., torch.Tensor], fake:
     return getattr(torch.ops.gpusample, name).default
 
 
+def whole(number: Any) -> Any:
+    """A NumPy integer or a tensor as an int, which breaks a compiled graph. A symbolic size stays as it is."""
+    return number if isinstance(number, int | torch.SymInt) else index(number)
+
+
 def seed_of(seed: int | None, generator: torch.Generator | None) -> Seed:
     """With no seed, the graph draws a new one in each run, from the same bits that an eager call would take."""
     if seed is not None and generator is None:
+        seed = whole(seed)
         return None, seed // 2**32, seed % 2**32
     if generator is None:
         return torch.randint(-(2**63), 2**63 - 1, (), device="cpu"), 0, 0

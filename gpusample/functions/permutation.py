@@ -97,7 +97,12 @@ class Permutation:
         """
         if not tracers.active():
             return self._block(start, count, step, dtype, device, out)
-        arguments = self.n, self.epoch, start, count, step, *operators.placing(device, dtype, out)
+        arguments = (
+            self.n,
+            self.epoch,
+            *map(operators.whole, (start, count, step)),
+            *operators.placing(device, dtype, out),
+        )
         return operators.delivered(traced_block(*operators.seed_of(self.seed, None), *arguments), out)
 
     def _block(

@@ -1,5 +1,6 @@
 """The weighted sampler."""
 
+from collections.abc import Set
 from numbers import Real
 from typing import Any, Self
 
@@ -25,14 +26,18 @@ def _named_classes(labels: Any) -> tuple[np.ndarray, np.ndarray]:
     classes = np.empty(len(labels), np.int64)
     for i, label in enumerate(labels):
         if not isinstance(label, str | bytes | Real) or label != label:
-            raise ValueError(f"labels[{i}] is {label!r:.40}: every item needs a class, with none missing")
+            raise ValueError(f"labels[{i}] is {label!r:.40}: every item needs a class, with none missing, and only one")
         classes[i] = numbers.setdefault(str(label), len(numbers))
     return classes, np.bincount(classes)
 
 
 def _classes(labels: Any) -> tuple[Any, np.ndarray]:
     """Each label's class, numbered from 0, and the size of each class."""
-    if isinstance(labels, list | tuple) and any(issubclass(kind, str | bytes) for kind in set(map(type, labels))):
+    if np.ma.isMaskedArray(labels) and np.ma.is_masked(labels):
+        raise ValueError(f"labels[{np.ma.getmask(labels).argmax()}] is masked: every item needs a class")
+    objects = isinstance(labels, list | tuple) or getattr(labels, "dtype", None) == np.dtype(object)
+    kinds = set(map(type, labels)) if objects else set()
+    if any(issubclass(kind, str | bytes | Set) for kind in kinds) or (kinds == {int} and max(labels) >= 2**63):
         return _named_classes(labels)
     values: Any = memory.readable("labels", labels) if isinstance(labels, torch.Tensor) else np.asarray(labels)
     if values.ndim != 1 or not len(values):
