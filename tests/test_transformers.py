@@ -1,5 +1,6 @@
 """The Hugging Face Trainer and its kin in one process, resumed from every checkpoint that they write."""
 
+import warnings
 from types import SimpleNamespace
 
 import pytest
@@ -115,9 +116,12 @@ def test_the_stock_trainer_replaying_epoch_0_warns(tmp_path, kind, step):
         def get_train_dataloader(self):
             return kind(self.train_dataset, 2, sampler=gs.RandomSampler(11, seed=1))
 
-    train(tmp_path, kind=Stock)
-    with pytest.warns(UserWarning, match="replaying epoch 0.*train_sampler="):
-        train(tmp_path / "later", tmp_path / f"checkpoint-{step}", kind=Stock)
+    whole = train(tmp_path, kind=Stock)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        rest = train(tmp_path / "later", tmp_path / f"checkpoint-{step}", kind=Stock)
+    warned = any("replaying epoch 0" in str(warning.message) for warning in caught)
+    assert warned == (rest != whole[2 * step :])  # older releases do reach gpusample's loader
+    assert warned or kind is gs.DataLoader
 
 
 def test_a_train_sampler_may_give_batches(tmp_path):
