@@ -29,7 +29,7 @@ def operator(name: str, arguments: str, real: Callable[..., torch.Tensor], fake:
 
 def whole(number: Any) -> Any:
     """A NumPy integer or a tensor as an int, which breaks a compiled graph. A symbolic size stays as it is."""
-    return number if isinstance(number, int | torch.SymInt) else index(number)
+    return number if isinstance(number, (int, torch.SymInt)) else index(number)  # torch 2.6 traces no union
 
 
 def seed_of(seed: int | None, generator: torch.Generator | None) -> Seed:
