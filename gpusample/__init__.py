@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from .loaders.tensor import TensorLoader
     from .samplers.base import Sampler
     from .samplers.batch import BatchSampler
+    from .samplers.chunks import ChunkSampler
     from .samplers.custom import CustomSampler
     from .samplers.mixture import MixtureSampler
     from .samplers.subset import SubsetRandomSampler
@@ -21,6 +22,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "BatchSampler",
+    "ChunkSampler",
     "CustomSampler",
     "DataLoader",
     "DistributedSampler",
@@ -41,6 +43,7 @@ __all__ = [
 # Names load on first use, so that `gpusample --help` does not wait for torch.
 _HOMES = {
     "BatchSampler": "samplers.batch",
+    "ChunkSampler": "samplers.chunks",
     "CustomSampler": "samplers.custom",
     "DataLoader": "loaders.data",
     "DistributedSampler": "samplers.uniform",

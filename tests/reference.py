@@ -4,6 +4,7 @@ Run it to fill in the answers of gpusample/known_answers.json after adding a cas
 """
 
 import bisect
+import functools
 import hashlib
 import itertools
 import json
@@ -185,7 +186,8 @@ def race(seed, weights):
     return index
 
 
-def mixture(seed, sizes, weights, length):
+def dealer(seed, weights):
+    """A tree's functions from a draw to its source and its number there, and from d to the counts of d draws."""
     scale = math.lcm(*(Fraction(w).denominator for w in weights))
     whole = [int(Fraction(w) * scale) for w in weights]
     sources = [j for j, w in enumerate(whole) if w]
@@ -194,25 +196,108 @@ def mixture(seed, sizes, weights, length):
     for node in reversed(range(1, m)):
         sums[node] = sums[2 * node] + sums[2 * node + 1]
 
+    def lighter(node):
+        return 2 * node + (sums[2 * node + 1] < sums[2 * node])
+
     def count(node, p):
-        s, t = min(sums[2 * node], sums[2 * node + 1]), sums[node]
+        s, t = sums[lighter(node)], sums[node]
         if t > 2**63:
             s, t = math.floor(Fraction(s * 2**63, t) + Fraction(1, 2)), 2**63
         k, r = divmod(p * s, t)
         return k + (r >= s and r > word(word(key("tree", seed), node), k) * t // B64)
 
+    def descend(p):
+        node = 1
+        while node < m:
+            light, before = lighter(node), count(node, p)
+            node, p = (light, before) if count(node, p + 1) > before else (light ^ 1, p - before)
+        return sources[node - m], p
+
+    def counts(p):
+        reached = {1: p}
+        for node in range(1, m):
+            reached[lighter(node)] = count(node, reached[node])
+            reached[lighter(node) ^ 1] = reached[node] - reached[lighter(node)]
+        return [reached[m + sources.index(j)] if j in sources else 0 for j in range(len(weights))]
+
+    return descend, counts
+
+
+def stages_in_effect(weights, length, stages):
+    """(start, weights) of each."""
+    by_start = {0: weights}
+    for position, new in sorted(stages):
+        epoch, p = divmod(position, length)
+        by_start[epoch * length + min(length, math.ceil(Fraction(p, 1024)) * 1024)] = new
+
+    def shares(stage):
+        return [Fraction(w) / sum(map(Fraction, stage[1])) for w in stage[1]]
+
+    return [next(alike) for _, alike in itertools.groupby(by_start.items(), shares)]
+
+
+def mixture(seed, sizes, weights, length, stages=(), nested=None):
+    """`nested` has, for some sources, the length of their own order and that order."""
+    plan = [
+        (start, start and word(key("stage", seed), start) // 4, *dealer(seed, new))
+        for start, new in stages_in_effect(weights, length, stages)
+    ]
+
     def index(epoch, position):
         (window, x), k = divmod(position, 1024), key("window", seed)
-        x = feistel(min(1024, length - 1024 * window), k, word(word(k, epoch), window), x)
-        node, p = 1, epoch * length + 1024 * window + x
-        while node < m:
-            light, before = 2 * node + (sums[2 * node + 1] < sums[2 * node]), count(node, p)
-            node, p = (light, before) if count(node, p + 1) > before else (light ^ 1, p - before)
-        j, k = sources[node - m], key("source", seed)
-        first = sum(sizes[:j])
+        d = (
+            epoch * length
+            + 1024 * window
+            + feistel(min(1024, length - 1024 * window), k, word(word(k, epoch), window), x)
+        )
+        *earlier, (start, shift, descend, counts) = [stage for stage in plan if stage[0] <= d]
+        j, p = descend(d + shift)
+        p -= counts(start + shift)[j]
+        for (begin, shift, _, counts), (end, *_) in zip(earlier, plan[1:], strict=False):
+            p += counts(end + shift)[j] - counts(begin + shift)[j]
+        first, k = sum(sizes[:j]), key("source", seed)
+        if j in (nested or {}):
+            return first + nested[j][1](*divmod(p, nested[j][0]))
         return first + feistel(sizes[j], k, word(word(k, first), p // sizes[j]), p % sizes[j])
 
     return index
+
+
+def within_windows(k, edges, epoch, x):
+    w = bisect.bisect_right(edges, x)
+    return edges[w - 1] + feistel(edges[w] - edges[w - 1], k, word(word(k, epoch), edges[w - 1]), x - edges[w - 1])
+
+
+def run_starts(n, lanes):
+    return list(itertools.accumulate((len(range(lane, n, lanes)) for lane in range(lanes)), initial=0))
+
+
+def windows(seed, edges, starts, firsts, lanes):
+    runs = run_starts(edges[-1], lanes)
+
+    def index(epoch, position):
+        x = within_windows(key("chunk window", seed), edges, epoch, runs[position % lanes] + position // lanes)
+        chunk = bisect.bisect_right(starts, x) - 1
+        return firsts[chunk] + x - starts[chunk]
+
+    return index
+
+
+def chunks(seed, sizes, window, lanes):
+    sizes = [size for size in sizes if size]
+
+    @functools.cache
+    def epoch_of(epoch):
+        order = [permutation(len(sizes), key("chunks", seed), epoch, i) for i in range(len(sizes))]
+        *starts, n = itertools.accumulate((sizes[c] for c in order), initial=0)
+        edges = []
+        for begin, end in itertools.pairwise(run_starts(n, lanes)):
+            pieces = [begin, *(start for start in starts if begin < start < end)] if begin < end else []
+            count = math.ceil(Fraction(len(pieces), window))
+            edges += [pieces[w * len(pieces) // count] for w in range(count)]
+        return windows(seed, [*edges, n], starts, [sum(sizes[:c]) for c in order], lanes)
+
+    return lambda epoch, position: epoch_of(epoch)(epoch, position)
 
 
 def read(index, length, epoch, start, step, count):
@@ -250,6 +335,12 @@ def answer(family, case):
     elif family == "alias_draws":
         found["table"] = table_of(weights_of(case))
         indices = read(alias(seed, weights_of(case)), case["length"], epoch, start, step, count)
+    elif family == "windows":
+        order = windows(seed, case["edges"], case["starts"], case["firsts"], case["lanes"])
+        indices = read(order, case["edges"][-1], epoch, start, step, count)
+    elif family == "chunks":
+        order = chunks(seed, case["sizes"], case["window"], case["lanes"])
+        indices = read(order, sum(case["sizes"]), epoch, start, step, count)
     elif family == "permutation":
         indices = read(sliced(seed, **case["slice"]), case["slice"]["length"], epoch, start, step, count)
     else:
@@ -260,7 +351,8 @@ def answer(family, case):
         elif family == "ranges":
             order = ranges(seed, case["sizes"], weights)
         else:
-            order = mixture(seed, case["sizes"], weights, length)
+            nested = {j: (case["sizes"][j], lambda epoch, position: position) for j in case.get("sequential", ())}
+            order = mixture(seed, case["sizes"], weights, length, case.get("stages", ()), nested)
         indices = read(order, length, epoch, start, step, count)
     digest = hashlib.sha256(" ".join(map(str, indices)).encode()).hexdigest()[:16]
     return found | {"first": indices[:4], "fingerprint": digest}

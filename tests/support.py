@@ -42,6 +42,10 @@ SAMPLERS = {
     "race": lambda n=30, **common: gs.WeightedRandomSampler(_weights(n), n, False, **common),
     "ranges": lambda n=30, **common: gs.WeightedRandomSampler.from_ranges([n, 7], [1, 3], n, **common),
     "mixture": lambda n=30, **common: gs.MixtureSampler([n - 14, 16, 5], [3, 2, 1], num_samples=n, **common),
+    "stages": lambda n=30, **common: gs.MixtureSampler(
+        [gs.ChunkSampler.even(n - 14, 3), 16, 5], [3, 2, 0], num_samples=n, stages={2 * n: [1, 0, 2]}, **common
+    ),
+    "chunks": lambda n=30, **common: gs.ChunkSampler([n - 20, 0, 9, 1, 4, 6], window=2, lanes=6, **common),
 }
 
 

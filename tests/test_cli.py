@@ -19,6 +19,7 @@ import pytest
 import gpusample as gs
 from gpusample import cli
 from gpusample.cli import index_file
+from gpusample.compute.families import FAMILIES
 from gpusample_kernels import cpu
 from support import environment, interleave, python, torchrun
 
@@ -247,7 +248,7 @@ def test_launched_ranks_need_their_own_names_and_room_for_all(monkeypatch, capsy
 
 def test_doctor_checks_and_times_every_family():
     report = json.loads(command("doctor --json --count 1e5").stdout)
-    assert set(report["checks"]) == {"feed", "permutation", "lookup", "rows", "alias", "ranges", "race", "mixture"}
+    assert set(report["checks"]) == {"feed", *FAMILIES}
     assert report["ok"] and report["reason"] and report["versions"]["gpusample"] == gs.__version__
     assert all(check["seconds"] > 0 for name, check in report["checks"].items() if name != "feed")
 

@@ -14,7 +14,7 @@ MAX_SOURCES = 2**20
 MAX_RANKS = 2**31
 MAX_SEED = 2**64 - 1
 
-_LIMIT_NAMES = {MAX_ITEMS: "2^62", 2**31: "2^31", MAX_SEED: "2^64 - 1"}
+_LIMIT_NAMES = {MAX_ITEMS: "2^62", 2**31: "2^31", 2**24: "2^24", MAX_SEED: "2^64 - 1"}
 
 
 def integer(name: str, value: Any, low: int = 0, high: int = MAX_ITEMS, error: type[Exception] = ValueError) -> int:
@@ -55,16 +55,22 @@ def size_of(name: str, source: Any) -> int:
     return integer(name, source)
 
 
-def sizes_of(sources: Any) -> list[int]:
-    """The sizes of sources laid end to end: integers, datasets, or the parts of a `ConcatDataset`."""
+def size_array(sources: Any, most: int, least_total: int) -> np.ndarray:
+    """The sizes of at most that many parts laid end to end: integers, datasets, or those of a `ConcatDataset`."""
     sources = getattr(sources, "datasets", sources)
     if not hasattr(sources, "__len__") or isinstance(sources, str | bytes | dict) or getattr(sources, "ndim", 1) != 1:
         raise TypeError(f"sizes must be a list of sizes or datasets, or a ConcatDataset, got {type(sources).__name__}")
-    integer("len(sizes)", len(sources), 1, MAX_SOURCES)
+    integer("len(sizes)", len(sources), 1, most)
     items = sources.tolist() if hasattr(sources, "tolist") else sources
-    sizes = [size_of(f"sizes[{i}]", source) for i, source in enumerate(items)]
-    integer("the sum of sizes", sum(sizes), 1)
-    return sizes
+    if set(map(type, items)) != {int} or min(items) < 0:
+        items = [size_of(f"sizes[{i}]", source) for i, source in enumerate(items)]
+    integer("the sum of sizes", sum(items), least_total)
+    return np.fromiter(items, np.int64, len(items))
+
+
+def sizes_of(sources: Any) -> list[int]:
+    """The same for a mixture's sources, or weighted ranges."""
+    return size_array(sources, MAX_SOURCES, 1).tolist()
 
 
 def index_dtype(dtype: torch.dtype | None, out: torch.Tensor | None, bound: int) -> torch.dtype:

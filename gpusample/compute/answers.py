@@ -6,6 +6,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from gpusample_kernels.spec import Span, Summary
@@ -13,8 +14,10 @@ from gpusample_kernels.spec import Span, Summary
 from ..basics import seeds
 from ..devices.choice import CPU
 from ..orders.base import Kernels, Order
-from ..orders.mixture import MixtureOrder
+from ..orders.chunks import ChunkOrder, Windows
+from ..orders.mixture import MixtureOrder, Nested
 from ..orders.permutation import SliceOrder, network
+from ..orders.subset import SpacedIndices
 from ..orders.weighted import AliasOrder, RaceOrder, RangeOrder
 from .variants import Layout, Variant
 
@@ -78,8 +81,14 @@ def _shuffled_rows(kernels: Kernels, device: torch.device, case: Case, variant: 
 def _order(kernels: Kernels, device: torch.device, section: str, case: Case, variant: Variant) -> Order:
     if section == "permutation":
         return SliceOrder("case", **case["slice"])
-    if section in ("ranges", "mixture"):
-        return (RangeOrder if section == "ranges" else MixtureOrder)(case["sizes"], case["weights"], case["length"])
+    if section == "ranges":
+        return RangeOrder(case["sizes"], case["weights"], case["length"])
+    if section == "chunks":
+        return ChunkOrder(np.array(case["sizes"]), case["window"], case["lanes"])
+    if section == "mixture":
+        nested = {i: Nested(SpacedIndices(range(case["sizes"][i]))) for i in case.get("sequential", ())}
+        _require(not nested or variant.out == Layout())
+        return MixtureOrder(case["sizes"], case["weights"], case["length"], dict(case.get("stages", ())), nested)
     order = (AliasOrder if section == "alias" else RaceOrder)(kernels, _weights(case, variant, device), case["length"])
     if order.description != case["order"]:
         raise WrongAnswer(f"the weights hash to {order.description!r}, not {case['order']!r}")
@@ -99,6 +108,11 @@ def compute(kernels: Kernels, device: torch.device, section: str, case: Case, va
         _require(case["inverse"] == variant.inverse)
         values = variant.source.holding(places, device)
         kernels.lookup(out, values, network(case["size"], seed), epoch, variant.inverse)
+    elif section == "windows":
+        _require(max(case["firsts"]) + case["edges"][-1] <= torch.iinfo(out.dtype).max)
+        windows = Windows.of(*(np.array(case[name]) for name in ("edges", "starts", "firsts")))
+        span = Span(epoch, start, step, case["edges"][-1])
+        windows.fill(kernels, out, case["lanes"], seeds.key(b"chunk window", seed), span, positions)
     elif section == "alias_draws":
         table, span = torch.tensor(case["table"], device=device), Span(epoch, start, step, case["length"])
         kernels.alias_draws(out, table, seeds.key(b"alias", seed), span, positions)

@@ -3,11 +3,13 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from gpusample_kernels.spec import Span
 
 from ..orders.base import Kernels, Order
+from ..orders.chunks import ChunkOrder
 from ..orders.mixture import MixtureOrder
 from ..orders.permutation import SliceOrder, network
 from ..orders.weighted import AliasOrder, RaceOrder, RangeOrder
@@ -81,5 +83,11 @@ FAMILIES = {
         _epoch_of(lambda kernels, weights, count: MixtureOrder(SIZES, SHARES, count)),
         "torch.multinomial",
         lambda weights: torch.multinomial(weights[:3], len(weights), replacement=True),
+    ),
+    "windows": Family(
+        {"windows": "windows"},
+        _epoch_of(lambda kernels, weights, count: ChunkOrder(np.diff(np.arange(101) * count // 100), 8, 8)),
+        "torch.randperm",
+        _randperm,
     ),
 }

@@ -13,6 +13,7 @@ from ..devices.choice import CPU
 from ..devices.tables import Table
 
 Kernels = Any  # the module gpusample_kernels.cpu, or its twin gpusample_kernels.gpu
+Fields = dict[str, str]  # the parts of a description, by name
 
 
 class Order(ABC):
@@ -71,20 +72,38 @@ class Order(ABC):
         """What a state says of the order, at a position inside an epoch."""
         return self.description
 
+    def past(self, drawn: int) -> str:
+        """More fields for a state, about that many places from the start of the run."""
+        return ""
+
+    def reconcile(self, saved: Fields, mine: Fields, drawn: int) -> str | None:
+        """Overwrite the fields of a saved state that say nothing of its past. Return why the past differs, if known."""
+        return None
+
+    def advice(self, world: int) -> str | None:
+        """A warning, if it is badly suited to that many ranks."""
+        return None
+
+    @property
+    def tables(self) -> tuple[Table, ...]:
+        return () if self._table is None else (self._table,)
+
     @property
     def home(self) -> torch.device:
-        """The GPU that keeps its table, if one does."""
-        homes = [part.home for part in self.parts] if self._table is None else [self._table.home]
-        return next((home for home in homes if home != CPU), CPU)
+        """The GPU that keeps a table of its, if one does."""
+        return next((holder.home for holder in self._holders() if holder.home != CPU), CPU)
+
+    def _holders(self) -> list["Order | Table"]:
+        return [*self.parts, *self.tables]
 
     @property
     def gpu_bytes(self) -> int:
         """The memory that its tables and scratch space take on a GPU."""
-        return sum(part.gpu_bytes for part in self.parts) if self._table is None else self._table.nbytes
+        return sum(part.gpu_bytes for part in self.parts) + sum(table.nbytes for table in self.tables)
 
     def leave_gpu(self) -> None:
         """Free all that it holds on any GPU."""
-        for holder in self.parts if self._table is None else (self._table,):
+        for holder in self._holders():
             holder.leave_gpu()
 
 
@@ -114,8 +133,9 @@ class NumberedOrder(Order):
     def decode(self, numbers: np.ndarray, seed: int, epoch: int) -> list[Any]: ...
 
 
-def table_of(rows: list[tuple[int, ...]]) -> tuple[Table, str]:
-    """Rows of 64-bit words as a table for the kernels, and its hash."""
-    words = np.array(rows, dtype=np.uint64)
-    digest = hashlib.blake2b(words.astype("<u8").tobytes(), digest_size=8).hexdigest()
-    return Table(torch.from_numpy(words.view(np.int64))), digest
+def digest(*values: np.ndarray | str) -> str:
+    """The hash of integers or text, as a state names them."""
+    hashed = hashlib.blake2b(digest_size=8)
+    for value in values:
+        hashed.update(value.encode() if isinstance(value, str) else value.astype("<i8", "C", copy=False).data)
+    return hashed.hexdigest()

@@ -7,7 +7,7 @@ import torch
 
 from gpusample_kernels.spec import MASK64, Span
 
-from .base import Kernels, Order
+from .base import Fields, Kernels, Order
 
 
 class Reading(Order):
@@ -50,6 +50,15 @@ class Recut(Reading):
 
     def description_at(self, seed: int, epoch: int, position: int) -> str:
         return self.source.description_at(seed, *self._start(epoch, position)) + self._note
+
+    def past(self, drawn: int) -> str:
+        return self.source.past(drawn)
+
+    def reconcile(self, saved: Fields, mine: Fields, drawn: int) -> str | None:
+        return self.source.reconcile(saved, mine, drawn)
+
+    def advice(self, world: int) -> str | None:
+        return self.source.advice(world)
 
 
 class Rearranged(Reading):

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from ..basics import memory
-from .subset import digest
+from .base import digest
 
 MOST_UNSIZED = 10**7  # indices taken from a source with no len(), before it is held to be endless
 

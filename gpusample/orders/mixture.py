@@ -1,57 +1,153 @@
-"""Sources mixed in exact shares."""
+"""Sources mixed in exact shares, which may change from stage to stage."""
 
+import bisect
 import itertools
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from gpusample_kernels import spec
-from gpusample_kernels.spec import WINDOW_BITS, Span
+from gpusample_kernels.spec import WINDOW, Span
 
 from ..basics import checks, seeds
 from ..devices.tables import Table
-from .base import KernelOrder, Kernels, table_of
-from .weights import whole_numbers
+from . import trees
+from .base import Fields, KernelOrder, Kernels, Order, digest
+from .history import History
+from .stages import stage, stages_from
 
-_LARGEST_TOTAL = 2**63  # the kernels add two remainders of a node's total in 64 bits
+
+class Nested(NamedTuple):
+    """A source with an order of its own. Without a seed, it gets one from the mixture's."""
+
+    order: Order
+    seed: int | None = None
 
 
-def _node(left: int, right: int, left_child: int) -> tuple[int, ...]:
-    light, total = min(left, right), left + right
-    if total > _LARGEST_TOTAL:
-        light, total = (2 * light * _LARGEST_TOTAL + total) // (2 * total), _LARGEST_TOTAL
-    return light, total, (light << 64) // total, left_child + (right < left), 0
+class _Layout(NamedTuple):
+    """The kernel's tables for one seed."""
+
+    seed: int
+    stages: np.ndarray
+    heaps: np.ndarray
+    before: np.ndarray  # each source's count at the start of each stage
+    table: Table  # the stages, the sources and the heaps, end to end
 
 
 class MixtureOrder(KernelOrder):
-    """A balanced tree deals positions to the sources, and each source is read through its own endless shuffle."""
+    """A balanced tree deals positions to the sources, and each source is read through its own endless order."""
 
-    families = ("mixture",)
-    _table: Table
+    _layout: _Layout | None = None
 
-    def __init__(self, sizes: list[int], weights: list[float] | list[int], length: int | None) -> None:
-        *starts, self.bound = itertools.accumulate(sizes, initial=0)
-        self.dataset_size = self.bound
-        self.length = self.bound if length is None else length
-        self.sizes, self.weights = sizes, whole_numbers(weights)
-        sources = [i for i, weight in enumerate(self.weights) if weight]
-        for i in sources:
-            if not sizes[i]:
-                raise ValueError(f"sizes[{i}] is 0, but weights[{i}] is {weights[i]}: give an empty source weight 0")
-        sums = [0] * len(sources) + [self.weights[i] for i in sources]
-        nodes: list[tuple[int, ...]] = [(0,) * 5] * len(sources)
-        for node in range(len(sources) - 1, 0, -1):
-            left, right = sums[2 * node], sums[2 * node + 1]
-            sums[node], nodes[node] = left + right, _node(left, right, 2 * node)
-        leaves = [(starts[i], sizes[i], *spec.network(sizes[i], 0)[2:]) for i in sources]
-        self._table, digest = table_of(nodes + leaves)
-        self.description = f"mixture size={self.bound} num_samples={self.length} weights={digest}"
+    def __init__(
+        self,
+        sizes: list[int],
+        weights: list[float] | list[int],
+        length: int | None,
+        stages: Any = None,
+        nested: dict[int, Nested] | None = None,
+    ) -> None:
+        *self.starts, self.bound = itertools.accumulate(sizes, initial=0)
+        self.sizes, self.dataset_size, self._nested = sizes, self.bound, nested or {}
+        self.lengths = lengths_of(sizes, self._nested)
+        self.length = sum(self.lengths) if length is None else length
+        first = stage("weights", 0, 0, weights, self.lengths)
+        self.stages = [first] if stages is None else stages_from(first, stages, self.lengths, self.length)
+        self.parts = tuple(source.order for source in self._nested.values())
+        self.families = ("mixture", *dict.fromkeys(family for part in self.parts for family in part.families))
+        self.threadsafe = all(part.threadsafe for part in self.parts)
+
+        self._heaps = [trees.tree(one.weights) for one in self.stages]
+        self._sources = np.zeros((len(sizes), 6), np.uint64)
+        self._sources[:, 0], self._sources[:, 1:5] = self.starts, spec.shapes(np.array(sizes))
+        kinds = {i: digest(f"{order.description} seed={seed}") for i, (order, seed) in self._nested.items()}
+        self._history = History(self.starts, sizes, kinds, self.stages, self._heaps, first.weights, self.length)
+        for number, source in enumerate(self._nested):  # a size that no draw reaches spares the kernel a division
+            self._sources[source] = number, *spec.shapes(np.array([checks.MAX_ITEMS]))[0], len(self._nested)
+        self._base = f"mixture size={self.bound} num_samples={self.length} weights={self._history.weights}"
+        self.description = self._base + self._history.plan
+
+    def description_at(self, seed: int, epoch: int, position: int) -> str:
+        return self._base
+
+    def past(self, drawn: int) -> str:
+        return self._history.until(drawn)
+
+    def reconcile(self, saved: Fields, mine: Fields, drawn: int) -> str | None:
+        return self._history.reconcile(saved, mine, drawn)
+
+    @property
+    def tables(self) -> tuple[Table, ...]:
+        return (self._layout.table,) if self._layout else ()
+
+    @property
+    def gpu_bytes(self) -> int:
+        own = self._sources.nbytes + sum(heap.nbytes + 32 for heap in self._heaps)
+        return own + sum(part.gpu_bytes for part in self.parts)
+
+    def _laid_out(self, seed: int) -> _Layout:
+        if (layout := self._layout) and (layout.seed == seed or len(self.stages) == 1):
+            return layout
+        heaps, starts = np.concatenate(self._heaps), np.array([one.start for one in self.stages], np.uint64)
+        leaves = np.array([len(heap) // 2 for heap in self._heaps], np.uint64)
+        tops, shifts = 2 * (leaves.cumsum() - leaves), trees.word(seeds.key(b"stage", seed), starts) >> 2
+        shifts[0] = 0
+        before = np.zeros((len(starts) + 1, len(self.sizes)), np.uint64)
+        if len(starts) > 1:
+            edges, key = (starts, np.append(starts[1:], starts[-1:])), seeds.key(b"tree", seed)
+            at_start, at_end = (trees.deal(heaps, tops, leaves, key, edge + shifts) for edge in edges)
+            owner = np.repeat(np.arange(len(starts)), leaves.astype(np.int64))
+            rows = np.arange(len(owner)) + leaves.cumsum().astype(np.int64)[owner]  # of the leaves
+            before[owner + 1, heaps[rows, 0]] = at_end[rows] - at_start[rows]
+            np.cumsum(before, 0, out=before)
+            heaps[rows, 1] = before[owner, heaps[rows, 0]] - at_start[rows]
+        stages = np.stack([starts, shifts, tops, leaves], 1)
+        words = np.concatenate([stages.ravel(), self._sources.ravel(), heaps.ravel()])
+        heaps = words[-heaps.size :].reshape(-1, 4)
+        self._layout = layout = _Layout(seed, stages, heaps, before, Table(torch.from_numpy(words.view(np.int64))))
+        return layout
+
+    def dealt(self, seed: int, edge: int) -> np.ndarray:
+        """Each source's count at the edge of a window, which counts from the start of the run."""
+        layout, number = self._laid_out(seed), bisect.bisect_right(self.stages, edge, key=lambda one: one.start) - 1
+        _, shift, top, leaves = layout.stages[number : number + 1].T
+        heap = layout.heaps[int(top[0]) :][: 2 * int(leaves[0])]
+        reached = trees.deal(heap, top - top, leaves, seeds.key(b"tree", seed), shift + np.uint64(edge))
+        counts, half = layout.before[number].copy(), len(heap) // 2
+        counts[heap[half:, 0]] = reached[half:] + heap[half:, 1]
+        return counts.astype(np.int64)
 
     def fill(
         self, kernels: Kernels, out: torch.Tensor, seed: int, span: Span, positions: torch.Tensor | None = None
     ) -> None:
-        last = span.epoch * self.length + (span.start + (len(out) - 1) * span.step if positions is None else 0)
-        checks.integer("a mixture's epoch * num_samples + position", last)
-        key, window = seeds.key(b"window", seed), 1 << WINDOW_BITS
-        windows = spec.network(window, key), spec.network(self.length % window or window, key)
+        ways = max(1, len(self._nested))
+        last = span.start + (len(out) - 1) * span.step if positions is None else int(positions.max()) if ways > 1 else 0
+        name = "a mixture's epoch * num_samples + position"
+        checks.integer(name, span.epoch * self.length + last, 0, checks.MAX_ITEMS // ways)
+        key = seeds.key(b"window", seed)
+        windows = spec.network(WINDOW, key), spec.network(self.length % WINDOW or WINDOW, key)
         keys = seeds.key(b"tree", seed), seeds.key(b"source", seed)
-        kernels.mixture(out, self._table.on(out.device), span, *windows, *keys, positions)
+        counts, table = (len(self.stages), len(self.sizes)), self._laid_out(seed).table.on(out.device)
+        if not self._nested:
+            return kernels.mixture(out, table, *counts, span, *windows, *keys, positions)
+        found = torch.empty(len(out), dtype=torch.int64, device=out.device)
+        kernels.mixture(found, table, *counts, span, *windows, *keys, positions)
+        self._read_nested(kernels, found, seed)
+        out.copy_(found)
+
+    def _read_nested(self, kernels: Kernels, found: torch.Tensor, seed: int) -> None:
+        """Replace what the kernel left for the nested sources with their indices. The host waits for their counts."""
+        ways = len(self._nested)
+        numbers = torch.where(found < 0, ~found % ways, ways)
+        places = numbers.argsort().split(numbers.bincount(minlength=ways + 1).tolist())
+        for (source, (order, own)), theirs in zip(self._nested.items(), places, strict=False):
+            if len(theirs):
+                first = self.starts[source]
+                own = seeds.key(b"nested", seed, first) if own is None else own
+                found[theirs] = first + order.at(kernels, ~found[theirs] // ways, own, 0)
+
+
+def lengths_of(sizes: list[int], nested: dict[int, Nested]) -> list[int]:
+    """The samples in one pass through each source."""
+    return [nested[i].order.length if i in nested else size for i, size in enumerate(sizes)] if nested else sizes

@@ -1,6 +1,5 @@
 """Orders that give fixed indices, the same in every epoch."""
 
-import hashlib
 from typing import Any
 
 import numpy as np
@@ -8,16 +7,8 @@ import torch
 
 from ..basics import checks, memory
 from ..devices.tables import Table
-from .base import Kernels, Order
+from .base import Kernels, Order, digest
 from .permutation import SliceOrder
-
-
-def digest(*arrays: np.ndarray) -> str:
-    """The hash of integers, as a state names them."""
-    hashed = hashlib.blake2b(digest_size=8)
-    for array in arrays:
-        hashed.update(np.ascontiguousarray(array, "<i8").tobytes())
-    return hashed.hexdigest()
 
 
 def refuse_index(index: int, size: int) -> None:

@@ -3,6 +3,7 @@
 import itertools
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from gpusample_kernels.spec import MASK64, Span
@@ -10,7 +11,7 @@ from gpusample_kernels.spec import MASK64, Span
 from ..basics import seeds
 from ..devices.errors import Unusable
 from ..devices.tables import Table
-from .base import KernelOrder, Kernels, Order, table_of
+from .base import KernelOrder, Kernels, Order, digest
 from .weights import summarise, whole_numbers
 
 MOST_SORTED = 2**31 - 1  # items, in CUDA's sort and unique
@@ -50,9 +51,10 @@ class RangeOrder(KernelOrder):
         *starts, self.bound = itertools.accumulate(sizes, initial=0)
         self.dataset_size = self.bound
         rows = zip(earlier, starts, sizes, masses, strict=True)
-        self._table, digest = table_of([((mass << 63) // total, start, size) for mass, start, size, own in rows if own])
+        words = np.array([((mass << 63) // total, start, size) for mass, start, size, own in rows if own], np.int64)
+        self._table = Table(torch.from_numpy(words))
         self.length = self.bound if length is None else length
-        self.description = f"ranges size={self.bound} num_samples={self.length} weights={digest}"
+        self.description = f"ranges size={self.bound} num_samples={self.length} weights={digest(words)}"
 
     def fill(
         self, kernels: Kernels, out: torch.Tensor, seed: int, span: Span, positions: torch.Tensor | None = None
@@ -122,13 +124,10 @@ class RaceOrder(Order):
         return winners[positions - first * self.length]
 
     def fill(self, kernels: Kernels, out: torch.Tensor, seed: int, span: Span) -> None:
-        done = 0
-        while done < len(out):
-            epochs, position = divmod(span.start + done * span.step, self.length)
-            winners = self._winners(kernels, out.device, seed, range(span.epoch + epochs, span.epoch + epochs + 1))
-            part = winners[position : self.length : span.step][: len(out) - done]
+        for part, inside in span.by_epoch(len(out)):
+            winners = self._winners(kernels, out.device, seed, range(inside.epoch, inside.epoch + 1))
+            values = winners[inside.start : self.length : span.step][: part.stop - part.start]
             if out.is_cpu:  # torch's copy would start threads
-                out.numpy()[done : done + len(part)] = part.numpy()
+                out.numpy()[part] = values.numpy()
             else:
-                out[done : done + len(part)] = part
-            done += len(part)
+                out[part] = values

@@ -12,7 +12,7 @@ from ..basics import checks, tracers
 from ..compute import dispatch
 from ..devices import choice
 from ..devices.choice import Device
-from . import collectives, pieces, state
+from . import collectives, pieces
 from .attributes import Fixed, Setting, Unread, argument, is_built
 from .cursor import Point
 from .iteration import Iterated
@@ -188,7 +188,7 @@ class Sampler(Resumable, torch.utils.data.DistributedSampler[int]):
         """
         mine = self.state_dict()
         rules = {"num_replicas": self.num_replicas, "drop_last": self.drop_last, "pad": self.pad}
-        collectives.check_agreement(state.fields(mine.pop("order")) | mine | rules, group)
+        collectives.check_agreement(self._schedule.fields(mine.pop("order")) | mine | rules, group)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next iteration's epoch.

@@ -1,17 +1,77 @@
 """The mixture sampler."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
-from ..basics import checks
-from ..devices.choice import Device
-from ..orders.mixture import MixtureOrder
+from gpusample_kernels.spec import WINDOW
+
+from ..basics import callers, checks, tracers
+from ..compute import dispatch
+from ..devices.choice import CPU, Device
+from ..orders.base import Order
+from ..orders.composed import Recut
+from ..orders.mixture import MixtureOrder, Nested, lengths_of
 from ..orders.weights import powers, source_weights
+from .attributes import Fixed, Unread
 from .base import Sampler, with_common_arguments
-from .ranks import Ranks
-from .schedule import Schedule
+from .ranks import WHOLE, Ranks
+from .schedule import Schedule, schedule_of
+from .shard import Shard
+
+
+def _still_the_same(number: int, source: Schedule, order: Order, seed: int) -> None:
+    source.refresh()
+    if source.order is not order or source.seed != seed:
+        callers.warn(
+            f"the sampler in sizes[{number}] has been given new weights or another seed, which its MixtureSampler does "
+            "not follow. To change weights during a run, give each part a source of its own and use stages="
+        )
+
+
+def _sources(given: Any) -> tuple[list[int], dict[int, Nested], list[Any]]:
+    """The sources' sizes, the orders of those that have their own, and what watches those for changes."""
+    if not isinstance(given, list | tuple):
+        return checks.sizes_of(given), {}, []
+    sizes, nested, watchers = list(given), {}, []
+    for i, source in enumerate(given):
+        if type(source) is int or not isinstance(source, torch.utils.data.Sampler | torch.utils.data.DataLoader):
+            continue
+        schedule = schedule_of(source) if isinstance(source, Sampler) else None
+        if (
+            schedule is None
+            or schedule.order.numbered
+            or schedule.presharded != WHOLE
+            or not schedule.order.dataset_size
+        ):
+            if not schedule or schedule.order.length:
+                callers.warn(
+                    f"sizes[{i}] is a {type(source).__name__}, of which a mixture uses only the len(): it shuffles "
+                    "that many items. Give the dataset instead (a Subset for some indices), or one of gpusample's "
+                    "RandomSampler, SequentialSampler, WeightedRandomSampler, ChunkSampler and MixtureSampler"
+                )
+            continue
+        schedule.refresh()
+        order = schedule.order.source if isinstance(schedule.order, Recut) else schedule.order
+        sizes[i] = size = order.dataset_size
+        if order.description == f"shuffle size={size} num_samples={size}":  # what a source gets anyway
+            continue
+        nested[i] = Nested(order, schedule.seed if schedule.seeded else None)
+        watchers.append(functools.partial(_still_the_same, i, schedule, schedule.order, schedule.seed))
+        if getattr(order, "lanes", 1) > 1:
+            callers.warn(
+                f"the lanes of sizes[{i}] do not keep to their ranks inside a mixture: every rank reads every chunk, "
+                "and needs room for all lanes' windows. Use lanes=1 there"
+            )
+    return checks.sizes_of(sizes), nested, watchers
+
+
+def _aligned(rows: Sequence[tuple[str, ...]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows)
 
 
 def _shares(sizes: list[int], weights: Any, alpha: float | None) -> list[float] | list[int]:
@@ -30,10 +90,13 @@ class MixtureSampler(Sampler):
     """Indices into sources laid end to end, in exact shares. A source repeats nothing until it is used up.
 
     Args:
-        sizes: A list of sizes or datasets, or a `ConcatDataset`.
+        sizes: A list of sizes or datasets, or a `ConcatDataset`. In a list, a source may also be a gpusample sampler
+            of its dataset, which then chooses that source's items.
         weights: Each source's share. By default, shares follow size.
         alpha: In place of `weights`, let shares follow size to this power.
         num_samples: The samples in an epoch, counting all ranks. By default, the total size.
+        stages: {position: weights} to change to, where a position counts all ranks' samples since the run began. A
+            stage takes effect within 1,024 samples, and each source goes on from where it was.
         (common)
 
     Example:
@@ -42,6 +105,9 @@ class MixtureSampler(Sampler):
         True
     """
 
+    weights = Fixed("They are those that it starts with. Make a new one with stages=, and load this one's state")
+    stages = Unread("Make a new one with stages=, and load this one's state")
+
     def __init__(
         self,
         sizes: Any,
@@ -49,6 +115,7 @@ class MixtureSampler(Sampler):
         *,
         alpha: float | None = None,
         num_samples: int | None = None,
+        stages: Mapping[int, Any] | None = None,
         seed: int | None = None,
         generator: torch.Generator | None = None,
         rank: int | None = None,
@@ -61,14 +128,33 @@ class MixtureSampler(Sampler):
         device: Device | None = "auto",
         block_size: int | None = None,
     ) -> None:
-        sizes = checks.sizes_of(sizes)
+        sizes, nested, watchers = _sources(sizes)
         length = None if num_samples is None else checks.integer("num_samples", num_samples)
-        self._mixture = order = MixtureOrder(sizes, _shares(sizes, weights, alpha), length)
+        shares = _shares(lengths_of(sizes, nested), weights, alpha)
+        self._mixture = order = MixtureOrder(sizes, shares, length, stages, nested)
+        vars(self).setdefault("weights", tuple(shares))  # a subclass may have its own
         schedule = Schedule(
             order, Ranks(rank, num_replicas, group), seed=seed, generator=generator, drop_last=drop_last, pad=pad,
             endless=endless, epoch_size=epoch_size, device=device, block_size=block_size,
         )  # fmt: skip
+        schedule.watchers += watchers
         super().__init__(schedule)
+
+    @tracers.uncompiled
+    def counts(self) -> list[int]:
+        """Count what has been read, up to the place that `state_dict` gives.
+
+        Returns:
+            Each source's samples since the run began, over all ranks. Their sum is the position that `stages` counts,
+            so it includes what was skipped or dropped, and no padding.
+        """
+        schedule, order, state = self._schedule, self._mixture, self._schedule.state_dict()
+        drawn, seed = state["epoch"] * schedule.order.length + state["position"], state["seed"]
+        epoch, position = divmod(checks.integer("epoch * num_samples + position", drawn), order.length or 1)
+        rest = torch.empty(position % WINDOW, dtype=torch.int64, device=CPU)  # of a window that has been begun
+        dispatch.fill(Shard(order, seed, None, epoch, position - len(rest)).job, rest, schedule.target(order))
+        sources = np.searchsorted(order.starts, rest.numpy(), "right") - 1
+        return (order.dealt(seed, drawn - len(rest)) + np.bincount(sources, minlength=len(order.sizes))).tolist()
 
     def summary(self, names: Sequence[str] | None = None) -> str:
         """Describe the mixture.
@@ -77,19 +163,19 @@ class MixtureSampler(Sampler):
             names: A name for each source. By default, its number.
 
         Returns:
-            A table with each source's size and share, and its samples and passes in an epoch of all ranks.
+            A table with each source's size and share, and its samples and passes in an epoch of all ranks. With stages
+            there is one for each, and all but the last count the whole stage in place of an epoch.
         """
-        order = self._mixture
+        order, tables = self._mixture, []
         if names is not None and len(names) != len(order.sizes):
             raise ValueError(f"got {len(names)} names for {len(order.sizes)} sources")
-        total, length = sum(order.weights), self._schedule.order.length
-        rows = [("source", "size", "share", "samples/epoch", "passes/epoch")]
-        for i, (size, weight) in enumerate(zip(order.sizes, order.weights, strict=True)):
-            samples = length * weight / total
-            amount = f"{samples:,.0f}" if samples >= 100 else f"{samples:.3g}"
-            passes = f"{samples / (size or 1):.4g}"
-            rows.append(
-                (str(i if names is None else names[i]), f"{size:,}", f"{100 * weight / total:.4g}%", amount, passes)
-            )
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return "\n".join("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows)
+        for stage, end in zip(order.stages, [*(stage.start for stage in order.stages[1:]), None], strict=True):
+            length, unit = (end - stage.start, "") if end else (self._schedule.order.length, "/epoch")
+            rows, total = [("source", "size", "share", f"samples{unit}", f"passes{unit}")], sum(stage.weights)
+            for i, (size, weight) in enumerate(zip(order.sizes, stage.weights, strict=True)):
+                samples, name = length * weight / total, str(i if names is None else names[i])
+                amount = f"{samples:,.0f}" if samples >= 100 else f"{samples:.3g}"
+                rows.append((name, f"{size:,}", f"{100 * weight / total:.4g}%", amount, f"{samples / (size or 1):.4g}"))
+            title = f"samples {stage.start:,} to {end:,}\n" if end else f"from sample {stage.start:,} on\n"
+            tables.append(title * (len(order.stages) > 1) + _aligned(rows))
+        return "\n\n".join(tables)

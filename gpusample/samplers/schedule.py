@@ -1,6 +1,7 @@
 """Gives an order epochs, ranks and state."""
 
 import copy
+import functools
 from collections.abc import Callable, Sized
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from ..basics import checks, seeds
 from ..basics.agreement import Agreement, has_process_group
 from ..devices.choice import CPU, Device, Target
-from ..orders.base import Order
+from ..orders.base import Fields, Order
 from ..orders.composed import Recut
 from . import state, trainers
 from .bookmark import Sequel
@@ -119,7 +120,8 @@ class Schedule:
             return self.look_at_ranks()
         if (peers := EVERYONE if trainers.shards_it() else self.ranks.peers()) is not None:
             seed = f" seed={shard.seed}" if shard.order.random else ""
-            self._sequence = self._describe(shard.order, shard.seed, shard.epoch, 0) + seed
+            fields = self.fields(self._describe(shard.order, shard.seed, shard.epoch, 0)).items()
+            self._sequence = " ".join(f"{name}={value}" for name, value in fields).removeprefix("kind=") + seed
             self._dispute(self._agreement.state((peers, shard.epoch, self.loaded), self._sequence))
 
     def look_at_ranks(self) -> None:
@@ -147,6 +149,8 @@ class Schedule:
         cursor = Cursor(self.shard(start, old.order if old and same else None), batching)
         if cursor.shard.world > 1 or self.presharded.step > 1:
             trainers.check_sharded_draw(self)
+            if advice := self.order.advice(cursor.shard.world):
+                self.progress.warn(advice)
         if base.resumes and start.position:
             trainers.check_resumed_draw()
         if not (start.epoch or base.cursor or self.loaded) and self.order.random:
@@ -175,10 +179,16 @@ class Schedule:
         self.progress.load(Point(epoch, FINISHED if position and position == self.length else position))
 
     def _describe(self, order: Order, seed: int, epoch: int, position: int) -> str:
+        past = order.past(epoch * order.length + position)
         if not self.endless:
-            return order.description_at(seed, epoch, max(0, min(position, order.length - 1)))
+            return order.description_at(seed, epoch, max(0, min(position, order.length - 1))) + past
         epochs, position = divmod(position, order.length)
-        return order.description_at(seed, epoch + epochs, position) + ("" if order.endless else " endless=True")
+        return order.description_at(seed, epoch + epochs, position) + ("" if order.endless else " endless=True") + past
+
+    def fields(self, description: str) -> Fields:
+        """What ranks compare: a state's fields, with one hash of the whole plan in place of the past."""
+        known = state.fields(self.order.description) | state.fields(description)
+        return {name: value for name, value in known.items() if name not in ("stages", "sources")}
 
     def state_dict(self, cursor: Cursor | None = None) -> State:
         """The state of one iteration, or else of the sampler."""
@@ -194,7 +204,8 @@ class Schedule:
 
     def load_state_dict(self, state_dict: State) -> None:
         self.refresh()
-        seed, epoch, position = state.read(state_dict, lambda *point: self._describe(self.order, *point), self.length)
+        describe = functools.partial(self._describe, self.order)
+        seed, epoch, position = state.read(state_dict, self.order, describe, self.length)
         self.set_seed(seed)
         self.go_to(epoch, position)
 

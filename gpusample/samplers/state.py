@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..basics import checks
+from ..orders.base import Fields, Order
 
 FORMAT = 1
 KEYS = ("format", "order", "seed", "epoch", "position")
@@ -21,12 +22,14 @@ def write(order: str, seed: int, epoch: int, position: int) -> State:
     return dict(zip(KEYS, (FORMAT, order, seed, epoch, position), strict=True))
 
 
-def fields(order: str) -> dict[str, str]:
+def fields(order: str) -> Fields:
     """The parts of an order's description, by name."""
     return dict(part.partition("=")[::2] for part in f"kind={order}".split())
 
 
-def read(state: Any, describe: Callable[[int, int, int], str], length: int | None) -> tuple[int, int, int]:
+def read(
+    state: Any, order: Order, describe: Callable[[int, int, int], str], length: int | None
+) -> tuple[int, int, int]:
     """The seed, epoch and position of a state, which must be whole and have the order that `describe` gives them."""
     if not isinstance(state, Mapping):
         raise TypeError(f"state must be the dict that state_dict() returned, got {type(state).__name__}")
@@ -40,14 +43,17 @@ def read(state: Any, describe: Callable[[int, int, int], str], length: int | Non
         raise TypeError(f"state['order'] must be a string, got {state['order']!r}")
     seed = checks.integer("state['seed']", state["seed"], 0, checks.MAX_SEED)
     epoch, position = (checks.integer(f"state[{name!r}]", state[name]) for name in ("epoch", "position"))
-    if state["order"] != (order := describe(seed, epoch, position)):
-        _compare(fields(state["order"]), fields(order))
+    if state["order"] != (description := describe(seed, epoch, position)):
+        saved, mine = fields(state["order"]), fields(description)
+        _compare(saved, mine, order.reconcile(saved, mine, epoch * order.length + position))
     return seed, epoch, position if length is None else checks.integer("state['position']", position, 0, length)
 
 
-def _compare(saved: dict[str, str], mine: dict[str, str]) -> None:
-    if names := [name for name in mine | saved if saved.get(name) != mine.get(name)]:
-        differences = (f"{n} is {saved.get(n, 'unset')} in the state but {mine.get(n, 'unset')} here" for n in names)
-        error = OtherSequence(f"state['order'] is of another sequence: {'; '.join(differences)}")
+def _compare(saved: Fields, mine: Fields, reason: str | None) -> None:
+    names = [name for name in mine | saved if saved.get(name) != mine.get(name)]
+    if names or reason:
+        pairs = ((name, saved.get(name, "unset"), mine.get(name, "unset")) for name in names)
+        differences = (f"{name} is {theirs:.80} in the state but {ours:.80} here" for name, theirs, ours in pairs)
+        error = OtherSequence(f"state['order'] is of another sequence: {reason or '; '.join(differences)}")
         error.fields = names
         raise error

@@ -1,7 +1,10 @@
 """The constants and argument types that both sets of kernels share. docs/format.md defines their use."""
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
+
+import numpy as np
 
 MASK32 = 2**32 - 1
 MASK64 = 2**64 - 1
@@ -46,6 +49,13 @@ def network(size: int, key: int) -> Network:
     return Network(size, key, low_bits, rows, max(LEAST_PAIRS, 1 - (-24 // low_bits)))
 
 
+def shapes(sizes: np.ndarray) -> np.ndarray:
+    """The size, low_bits, rows and pairs of the network for each of many sizes, as the rows of a table."""
+    low_bits = np.maximum(2, np.searchsorted(1 << np.arange(63), sizes) // 2)
+    rows, pairs = np.maximum(4, -(-sizes >> low_bits)), np.maximum(LEAST_PAIRS, 1 - (-24 // low_bits))
+    return np.stack([sizes, low_bits, rows, pairs], 1)
+
+
 class Span(NamedTuple):
     """Evenly spaced places in epochs of `length` positions laid end to end.
 
@@ -62,6 +72,15 @@ class Span(NamedTuple):
         """Whether the first `count` places are all below `limit`."""
         return max(self.start, self.start + (count - 1) * self.step) < limit
 
+    def by_epoch(self, count: int) -> Iterator[tuple[slice, "Span"]]:
+        """The first `count` places, cut where epochs end. Each part's span starts inside its own epoch."""
+        done = 0
+        while done < count:
+            epochs, position = divmod(self.start + done * self.step, self.length)
+            end = min(count, done + len(range(position, self.length, self.step)))
+            yield slice(done, end), self._replace(epoch=self.epoch + epochs & MASK64, start=position)
+            done = end
+
 
 class Slice(NamedTuple):
     """The map outer(start + step * inner(x)) % modulus, for x below `size`. A modulus of 0 is none.
@@ -75,6 +94,20 @@ class Slice(NamedTuple):
     start: int
     step: int
     modulus: int
+
+
+class Line(NamedTuple):
+    """The shape of a table for items on a line, which is cut into windows and also into chunks. It has three parts:
+
+    - A row for each window: (its start, size, low_bits, rows, pairs).
+    - A row for each chunk: (its start, its first index less that).
+    - For each stretch of 2^`bits` places, a chunk. The stretch lies within the `most` chunks from that one on.
+    """
+
+    windows: int
+    chunks: int
+    bits: int
+    most: int
 
 
 def tile_columns(width: int) -> int:
@@ -99,6 +132,7 @@ BUCKET = 2**32
 
 # A mixture shuffles its positions within windows of 2^WINDOW_BITS.
 WINDOW_BITS = 10
+WINDOW = 1 << WINDOW_BITS
 
 
 class Summary(NamedTuple):

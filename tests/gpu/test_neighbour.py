@@ -93,7 +93,15 @@ def test_randperm_is_one_launch_and_no_sync(source):
     assert counted(lambda: gs.randperm(10**5, device="cuda", **options)) == (1, 0, 0)
 
 
-@pytest.mark.parametrize("kind", [kind for kind in SAMPLERS if kind != "race"])  # which sorts each epoch
+def test_a_chunked_epoch_takes_one_more_launch_for_its_table():
+    sampler = gs.ChunkSampler.even(5000, 100, seed=1, block_size=1000, device="cuda")
+    assert counted(lambda: list(sampler))[0] == 5 + 1
+
+
+PREPARED_EACH_EPOCH = ("race", "chunks", "stages")  # the last has a chunked source
+
+
+@pytest.mark.parametrize("kind", [kind for kind in SAMPLERS if kind not in PREPARED_EACH_EPOCH])
 def test_a_samplers_block_is_one_launch_one_copy_and_one_wait(kind):
     sampler = SAMPLERS[kind](seed=1, epoch_size=5000, block_size=1000, device="cuda")
     others = {"custom": (0, 0, 0), "subset": (5, 10, 5)}  # a list on the host; a gather that is copied on the device

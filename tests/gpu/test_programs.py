@@ -8,6 +8,7 @@ import torch
 
 from gpusample import cli
 from gpusample.cli import doctor
+from gpusample.compute.families import FAMILIES
 from support import ON_GPU, ROOT, python, run_page
 
 pytestmark = ON_GPU
@@ -29,7 +30,7 @@ def test_a_classifier_on_cuda_is_killed_resumes_and_sees_the_indices_of_a_cpu_ru
 def test_doctor_passes_every_family(capsys):
     assert cli.main(["doctor", "--device", "cuda", "--count", "2e4", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
-    assert (report["kernels"], len(report["checks"]), report["ok"]) == ("Triton", 8, True)
+    assert (report["kernels"], len(report["checks"]), report["ok"]) == ("Triton", 1 + len(FAMILIES), True)
 
 
 def test_doctor_times_finished_work():

@@ -72,7 +72,7 @@ VARIANTS = {
     "lookup": [Variant(), Variant(inverse=True)],
     "shuffle_rows": [Variant(x, x, columns=n) for x, n in [(Layout(), 1), (INT32, 8), (Layout(), 32), (BYTES, 512)]],
     **dict.fromkeys(["summarise", "alias_table", "race"], WEIGHTS),
-    **dict.fromkeys(["strided", "alias_draws", "range_draws", "mixture"], ANYWHERE),
+    **dict.fromkeys(["strided", "alias_draws", "range_draws", "mixture", "windows"], ANYWHERE),
 }
 for name in dict.fromkeys(name for family in FAMILIES.values() for name in family.kernels):
     for variant in VARIANTS.get(name, [Variant()]):

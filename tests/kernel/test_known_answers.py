@@ -23,7 +23,8 @@ def test_every_backend_gives_the_known_answer(kernels, device, family, case):
     assert answers.fingerprint(indices) == case["fingerprint"]
 
 
-ORDER_CASES = [case for case in CASES if case.values[0] in ("permutation", "alias", "ranges", "race", "mixture")]
+ORDERS = ("permutation", "alias", "ranges", "race", "mixture", "chunks")
+ORDER_CASES = [case for case in CASES if case.values[0] in ORDERS]
 
 
 @pytest.mark.parametrize(("family", "case"), ORDER_CASES)
@@ -76,6 +77,10 @@ def test_the_public_names_reach_the_orders_of_the_format(device):
         (gs.WeightedRandomSampler(weights, replacement=False, seed=seed), reference.race(seed, weights)),
         (gs.WeightedRandomSampler.from_ranges(sizes, weights, 70, seed=seed), reference.ranges(seed, sizes, weights)),
         (gs.MixtureSampler(sizes, weights, num_samples=70, seed=seed), reference.mixture(seed, sizes, weights, 70)),
+        (
+            gs.ChunkSampler([9, 0, 30, 1, 16, 5], window=2, seed=seed),
+            reference.chunks(seed, [9, 0, 30, 1, 16, 5], 2, 1),
+        ),
     ]
     for sampler, index in pairs:
         sampler.set_epoch(3)

@@ -108,7 +108,13 @@ def take(values: Buffer, indices: Lanes) -> Lanes:
 @helper
 def field(table: Buffer, rows: Lanes, columns: int, column: int) -> Lanes:
     """table[rows, column] of an int64 table."""
-    return gather(table[0] + ((rows * columns + column) << 3), uint64(0))
+    return gather(table[0] + ((rows * uint64(columns) + uint64(column)) << uint64(3)), uint64(0))
+
+
+@helper
+def after(table: Buffer, words: int) -> Buffer:
+    """What follows the first words of an int64 buffer."""
+    return (table[0] + (uint64(words) << uint64(3)), table[1] - uint64(words), table[2])  # type: ignore[return-value]
 
 
 @helper

@@ -238,6 +238,8 @@ def gather(_: Any, addresses: Any, like: Any) -> Any:
     """The value at each address, of the type of the scalar `like`."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        if not isinstance(addresses, LanesType):
+            return builder.load(_pointer(builder, values[0], values[1].type), align=1)
         result = context.get_value_type(signature.return_type)(ir.Undefined)
         for i in map(_I32, range(addresses.count)):
             pointer = _pointer(builder, builder.extract_element(values[0], i), values[1].type)

@@ -1,10 +1,10 @@
-"""Random bits, and where a span's places fall."""
+"""Random bits, where a span's places fall, and searches."""
 
 from numba import uint64
 
 from ..spec import GOLDEN, MIX_A, MIX_B, PHILOX_A, PHILOX_B, PHILOX_STEP_A, PHILOX_STEP_B, Span
-from ._jit import Buffer, helper, load
-from ._lanes import Lanes, any_of, mulhi, narrow, widen
+from ._jit import Buffer, field, helper, load
+from ._lanes import Lanes, any_of, mulhi, narrow, where, widen
 
 
 @helper
@@ -46,3 +46,13 @@ def locate(span: Span, positions: Buffer, first: int, lanes: Lanes, width: int) 
         epoch, places = span.epoch, load(positions, first, lanes, width)
     epochs, position = divide(places, span.length)
     return epoch + epochs, position
+
+
+@helper
+def search(table: Buffer, columns: int, row: Lanes, candidates: int, x: Lanes) -> Lanes:
+    """The last of some rows, from `row` on, whose first column is at most x."""
+    while candidates > 1:
+        half = candidates >> uint64(1)
+        row = where(field(table, row + half, columns, 0) <= x, row + half, row)
+        candidates -= half
+    return row

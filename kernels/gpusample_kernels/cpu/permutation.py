@@ -83,9 +83,9 @@ def permute(x: Lanes, net: Shape, tweak: Lanes) -> Lanes:
     return _walk(low, high, net, tweak)
 
 
-@kernel
-def _block_kernel(out: Buffer, net: Network, pass_: int, start: int, step: int) -> None:
-    count, tweak, mask = out[1], word(net.key, pass_), (uint64(1) << net.low_bits) - uint64(1)
+@helper
+def write_block(out: Buffer, net: Network, tweak: int, start: int, step: int) -> None:
+    count, mask = out[1], (uint64(1) << net.low_bits) - uint64(1)
     low_steps, high_steps = _split(arange(BLOCK_WIDTH) * step, net.low_bits)
     for first in range(uint64(0), count, uint64(BLOCK_WIDTH)):
         if first + uint64(BLOCK_WIDTH) > count:  # a lane outside the permutation could cycle for ever
@@ -95,6 +95,11 @@ def _block_kernel(out: Buffer, net: Network, pass_: int, start: int, step: int) 
         low = low_steps + (position & mask)
         high = high_steps + (position >> net.low_bits) + (low >> net.low_bits)
         store(out, first, _walk(low & mask, high, net, tweak), BLOCK_WIDTH)
+
+
+@kernel
+def _block_kernel(out: Buffer, net: Network, pass_: int, start: int, step: int) -> None:
+    write_block(out, net, word(net.key, pass_), start, step)
 
 
 def block(out: torch.Tensor, net: Network, pass_: int, start: int, step: int) -> None:

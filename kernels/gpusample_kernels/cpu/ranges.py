@@ -6,7 +6,7 @@ from numba import uint64
 from ..spec import Span
 from ._jit import Buffer, buffer, field, kernel, store
 from ._lanes import arange, mulhi, where
-from .bits import locate, philox
+from .bits import locate, philox, search
 
 WIDTH = 16
 
@@ -16,11 +16,7 @@ def _range_kernel(out: Buffer, positions: Buffer, table: Buffer, key: int, span:
     for first in range(uint64(0), out[1], uint64(WIDTH)):
         epoch, position = locate(span, positions, first, arange(WIDTH), WIDTH)
         a, b = philox(key, position, epoch)
-        row, candidates = a & 0, table[1] // uint64(3)
-        while candidates > 1:
-            half = candidates >> uint64(1)
-            row = where(field(table, row + half, 3, 0) <= a >> 1, row + half, row)
-            candidates -= half
+        row = search(table, 3, a & 0, table[1] // uint64(3), a >> 1)
         size = field(table, row, 3, 2)
         carry = where(b * size + mulhi(a, size) < b * size, uint64(1), 0)
         store(out, first, field(table, row, 3, 1) + mulhi(b, size) + carry, WIDTH)

@@ -6,6 +6,7 @@ from .permutation import block, lookup, shuffle_rows, strided
 from .race import race
 from .ranges import range_draws
 from .weights import summarise
+from .windows import windows
 
 __all__ = [
     "alias_draws",
@@ -18,4 +19,5 @@ __all__ = [
     "shuffle_rows",
     "strided",
     "summarise",
+    "windows",
 ]

@@ -1,10 +1,10 @@
-"""Random bits, and where a span's places fall."""
+"""Random bits, where a span's places fall, and searches."""
 
 import triton
 import triton.language as tl
 
 from .. import spec
-from ._jit import lanes, u32, u64
+from ._jit import field, lanes, u32, u64
 
 GOLDEN = tl.constexpr(spec.GOLDEN)
 MIX_A = tl.constexpr(spec.MIX_A)
@@ -48,3 +48,16 @@ def locate(
         places = u64(tl.load(positions_ptr + (first + lanes(size, BLOCK)).to(tl.int64)))
     epochs, position = divide(places, u64(length))
     return u64(epoch) + epochs, position
+
+
+@triton.jit
+def search(
+    table_ptr: tl.tensor, COLUMNS: tl.constexpr, row: tl.tensor, candidates: tl.tensor, x: tl.tensor
+) -> tl.tensor:
+    """The last of some rows, from `row` on, whose first column is at most x."""
+    candidates = u64(candidates)
+    while candidates > 1:
+        half = candidates >> 1
+        row = tl.where(field(table_ptr, row + half, COLUMNS, 0) <= x, row + half, row)
+        candidates -= half
+    return row

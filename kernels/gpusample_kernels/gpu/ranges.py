@@ -5,7 +5,7 @@ import triton.language as tl
 
 from ..spec import Span
 from ._jit import blocks, field, kernel, launch, share, store, u64
-from .bits import locate, philox
+from .bits import locate, philox, search
 
 BLOCK = 512
 
@@ -19,11 +19,7 @@ def _range_kernel(
     first, mine = share(count, BLOCK)
     epochs, position = locate((epoch, start, step, length), positions_ptr, first, mine, BLOCK)
     a, b = philox(u64(key), position, epochs)
-    row, candidates = tl.zeros_like(a), u64(ranges)
-    while candidates > 1:
-        half = candidates >> 1
-        row = tl.where(field(table_ptr, row + half, 3, 0) <= a >> 1, row + half, row)
-        candidates -= half
+    row = search(table_ptr, 3, tl.zeros_like(a), ranges, a >> 1)
     size = field(table_ptr, row, 3, 2)
     carry = u64(b * size + tl.umulhi(a, size) < b * size)
     store(out_ptr, first, mine, field(table_ptr, row, 3, 1) + tl.umulhi(b, size) + carry, BLOCK)

@@ -1,0 +1,115 @@
+"""Pre-train a tiny language model on the bytes of real text: Python's library and manual, and later torch's C++.
+
+    torchrun --nproc-per-node 2 examples/pretrain.py runs/lm             # kill it at any moment
+    torchrun --nproc-per-node 4 examples/pretrain.py runs/lm --anneal    # goes on, with a new source and new weights
+
+FOLDER/indices.txt lists every sample that the final weights were trained on. None is there twice.
+"""
+
+import argparse
+import os
+import pydoc_data.topics
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from language_model import LanguageModel
+
+import gpusample
+
+CONTEXT, GLOBAL_BATCH, SAVE_EVERY = 64, 64, 10
+SOURCES = {
+    "Python": lambda: [path.read_bytes() for path in sorted(Path(os.__file__).parent.glob("*.py"))],
+    "manual": lambda: [text.encode() for text in pydoc_data.topics.topics.values()],
+    "C++": lambda: [path.read_bytes() for path in sorted(Path(torch.__file__).parent.glob("include/c10/*/*.h"))],
+}
+
+
+class Rows(torch.utils.data.Dataset[torch.Tensor]):
+    """A memory-mapped file, as rows of CONTEXT + 1 bytes."""
+
+    def __init__(self, path: Path) -> None:
+        self.bytes = np.memmap(path, mode="r")
+
+    def __len__(self) -> int:
+        return len(self.bytes) // (CONTEXT + 1)
+
+    def __getitem__(self, row: int) -> torch.Tensor:
+        return torch.from_numpy(self.bytes[row * (CONTEXT + 1) :][: CONTEXT + 1].astype(np.int64))
+
+
+def files_of(name: str, folder: Path) -> tuple[torch.utils.data.ConcatDataset[torch.Tensor], Rows]:
+    """A source's 12 files to train on, and one of held-out documents."""
+    paths = [folder / f"{name}-{number}.bin" for number in range(13)]
+    if dist.get_rank() == 0:
+        train, held_out = map(list, gpusample.random_split(SOURCES[name](), [0.9, 0.1], seed=0))
+        for path, documents in zip(paths, [*(train[i::12] for i in range(12)), held_out], strict=True):
+            path.write_bytes(b"\n".join(documents))
+    dist.barrier()
+    return torch.utils.data.ConcatDataset(map(Rows, paths[:-1])), Rows(paths[-1])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--anneal", action="store_true", help="from here on, shift to the manual and to C++")
+    options, device = parser.parse_args(), torch.device("cpu")
+    if torch.cuda.is_available():
+        torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    options.folder.mkdir(parents=True, exist_ok=True)
+    path = options.folder / "checkpoint.pt"
+    saved = torch.load(path, map_location="cpu", weights_only=True) if path.exists() else {"seen": [], "stages": None}
+
+    stages, seen = saved["stages"], saved["seen"]
+    if options.anneal and not stages:  # three stages, from where the run has got to
+        stages = {len(seen) + 2048 * i: [0.6 - 0.2 * i, 0.15 + 0.05 * i, 0.25 + 0.15 * i] for i in range(3)}
+    names = list(SOURCES)[: 3 if stages else 2]
+    train, held_out = zip(*(files_of(name, options.folder) for name in names), strict=True)
+    sampler = gpusample.MixtureSampler(
+        [gpusample.ChunkSampler(files, window=4) for files in train],
+        [0.9, 0.1, 0][: len(names)],
+        stages=stages,
+        num_samples=options.steps * GLOBAL_BATCH,
+        seed=7,
+    )
+    batch_size = GLOBAL_BATCH // dist.get_world_size()
+    rows = torch.utils.data.ConcatDataset(train)
+    loader = gpusample.DataLoader(range(len(rows)), batch_size, sampler=sampler)
+
+    torch.manual_seed(0)
+    model = LanguageModel(CONTEXT).to(device)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
+    parts = {"model": model, "optimizer": optimizer, "loader": loader}
+    for name, part in parts.items() if seen else ():
+        part.load_state_dict(saved[name])
+    if dist.get_rank() == 0:
+        print(f"from sample {len(seen)}, on {dist.get_world_size()} ranks\n\n{sampler.summary(names)}\n", flush=True)
+
+    parallel = torch.nn.parallel.DistributedDataParallel(model)
+    loader.set_epoch(0)  # a run that has finished stays so
+    for step, indices in enumerate(loader, 1):
+        parallel(torch.stack([rows[index] for index in indices.tolist()]).to(device)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        everyone = torch.empty(len(indices) * dist.get_world_size(), dtype=torch.int64, device=device)
+        dist.all_gather(list(everyone.split(len(indices))), indices.to(device))  # only to write indices.txt
+        seen += everyone.tolist()
+        if step % SAVE_EVERY == 0 and dist.get_rank() == 0:
+            state = {name: part.state_dict() for name, part in parts.items()} | {"seen": seen, "stages": stages}
+            torch.save(state, path.with_suffix(".new"))
+            path.with_suffix(".new").replace(path)
+
+    if dist.get_rank() == 0:
+        (options.folder / "indices.txt").write_text("".join(f"{index}\n" for index in seen))
+        for name, count, unseen in zip(names, sampler.counts(), held_out, strict=True):
+            with torch.no_grad():
+                loss = model(torch.stack([unseen[i] for i in range(0, len(unseen), len(unseen) // 256 + 1)]).to(device))
+            print(f"{name}: {count} samples, held-out loss {loss:.2f} nats a byte")
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,147 @@
+"""What a mixture's state says of the run so far, and whether another mixture has the same past."""
+
+import bisect
+import itertools
+
+import numpy as np
+
+from gpusample_kernels import spec
+from gpusample_kernels.spec import WINDOW
+
+from . import trees
+from .base import Fields, digest
+from .stages import Stage
+
+_SEARCHED = 10**6  # the most rows that are hashed to find which source has changed its size
+_KEEP = "Keep the sources that have been read, and add new data as a last source"
+_LATER = "Only what lies ahead of the state's position may change"
+
+
+def _weights_hash(heap: np.ndarray, sizes: np.ndarray) -> str:
+    """Of the first stage, with its sources."""
+    half, rows = len(heap) // 2, np.zeros((len(heap), 5), np.uint64)
+    used = heap[half:, 0]
+    rows[:half, :4], rows[half:, 0], rows[half:, 1:] = (
+        heap[:half],
+        (sizes.cumsum() - sizes)[used],
+        spec.shapes(sizes[used]),
+    )
+    return digest(rows)
+
+
+class History:
+    """`kinds` has a hash for each source with an order of its own. `given` is what a stage at 0 may have replaced."""
+
+    def __init__(
+        self,
+        starts: list[int],
+        sizes: list[int],
+        kinds: dict[int, str],
+        stages: list[Stage],
+        heaps: list[np.ndarray],
+        given: list[int],
+        length: int,
+    ) -> None:
+        self._starts, self._sizes, self._kinds, self._length = starts, np.array(sizes), kinds, length
+        self._stages, self._heaps, self._given = stages, heaps, given
+        self.weights = _weights_hash(heaps[0], self._sizes)
+        firsts = np.array(starts) if stages[1:] else self._sizes
+        self._marks = [
+            f"{one.start}:{digest(heap[: len(heap) // 2], firsts[heap[len(heap) // 2 :, 0]])[:8]}"
+            for one, heap in zip(stages[1:], heaps[1:], strict=True)
+        ]
+        self._newest = (-1, "")
+        whole = self.until(2**64)
+        self.plan = whole and f" plan={digest(whole)}"  # what tells two mixtures apart, their futures included
+
+    def _source(self, i: int) -> str:
+        return f"{self._starts[i]}+{self._sizes[i]}" + (f":{self._kinds[i]}" if i in self._kinds else "")
+
+    def _begun(self, drawn: int) -> int:
+        """The stages after the first that have given a sample."""
+        return max(0, bisect.bisect_left(self._stages, drawn, key=lambda one: one.start) - 1)
+
+    def until(self, drawn: int) -> str:
+        """The fields for the stages that have begun, and the sources that they use."""
+        begun, newest = self._begun(drawn), self._newest
+        if newest[0] != begun:
+            text = f" stages={','.join(self._marks[:begun])}" if begun else ""
+            if begun or self._kinds:
+                used = np.unique(np.concatenate([heap[len(heap) // 2 :, 0] for heap in self._heaps[: begun + 1]]))
+                if begun or self._kinds.keys() & set(used.tolist()):
+                    text += f" sources={','.join(map(self._source, used.tolist()))}"
+            self._newest = newest = begun, text
+        return newest[1]
+
+    def reconcile(self, saved: Fields, mine: Fields, drawn: int) -> str | None:
+        """Let the saved fields have the size and num_samples of mine, or else say what changed the past."""
+        if saved["kind"] != "mixture" or not all(saved.get(name, "").isdecimal() for name in ("size", "num_samples")):
+            return None
+        if any(saved.get(name) != mine.get(name) for name in ("epoch_size", "endless")):
+            return None
+        if not drawn and saved.get("weights") == _weights_hash(trees.tree(self._given), self._sizes):
+            saved["weights"] = self.weights
+        reason = (
+            self._changed_source(saved)
+            or self._changed_weights(saved)
+            or self._changed_length(int(saved["num_samples"]), drawn)
+            or self._changed_stage(saved, mine, drawn)
+        )
+        saved.update(size=mine["size"], num_samples=mine["num_samples"])
+        return reason
+
+    def _changed_source(self, saved: Fields) -> str | None:
+        theirs = saved["sources"].split(",") if "sources" in saved else []
+        here = set(map(self._source, range(len(self._sizes)))) if theirs else set()
+        for entry in (entry for entry in theirs if entry not in here):
+            first, _, size = entry.partition(":")[0].partition("+")
+            if not (first.isdecimal() and size.isdecimal()):
+                return None
+            i = bisect.bisect_right(self._starts, int(first)) - 1
+            if (self._starts[i], self._sizes[i]) == (int(first), int(size)):
+                return f"source {i} had another sampler or seed, or none. Keep the sources that were read"
+            return (
+                f"the state has a source of {size} items from index {first}, where source {i} here has "
+                f"{self._sizes[i]} from {self._starts[i]}. {_KEEP}"
+            )
+        for i in (i for i in self._kinds if self._stages[0].weights[i] and not theirs):
+            return f"source {i} is a sampler here, and in the state it is shuffled plainly. Give its size in its place"
+        return None
+
+    def _changed_weights(self, saved: Fields) -> str | None:
+        if saved.get("weights") == self.weights:
+            return None
+        heap, count = self._heaps[0], len(self._sizes)
+        ends = range(int(heap[-1, 0]) + 1, count + 1)  # the sources that there may have been
+        guesses = ((end, i) for end in ends for i in range(end))
+        for end, i in itertools.islice(guesses, _SEARCHED // (count + 500)):
+            sizes = self._sizes[:end].copy()
+            sizes[i] += min(int(saved["size"]), 2**62) - sizes.sum()
+            if sizes[i] >= 0 and _weights_hash(heap, sizes) == saved.get("weights"):
+                return f"source {i} has size {sizes[i]} in the state but {self._sizes[i]} here. {_KEEP}"
+        return (
+            f"weights is {saved.get('weights')} in the state but {self.weights} here, so the stage at 0 has other "
+            "weights or sources. Keep the old sampler's weights, with a 0 for each source that you append, and put new "
+            "ones in stages={position: weights}"
+        )
+
+    def _changed_length(self, old: int, drawn: int) -> str | None:
+        if old == self._length or (drawn < self._length and drawn <= min(old, self._length) // WINDOW * WINDOW):
+            return None
+        return (
+            f"num_samples is {old} in the state but {self._length} here. It can change only in the first epoch, before "
+            f"its last window of under {WINDOW} samples. Pass num_samples={old}: later epochs go on through each source"
+        )
+
+    def _changed_stage(self, saved: Fields, mine: Fields, drawn: int) -> str | None:
+        marks = (fields["stages"].split(",") if "stages" in fields else [] for fields in (saved, mine))
+        for number, (theirs, ours) in enumerate(itertools.zip_longest(*marks), 1):
+            if theirs == ours:
+                continue
+            start = (theirs or "").partition(":")[0]
+            if ours is None or (start.isdecimal() and int(start) < self._stages[number].start):
+                return f"the state has been through a stage from {start} on, which stages lacks here. {_LATER}, {drawn}"
+            one = self._stages[number]
+            fault = "had other weights" if start == str(one.start) else f"starts at {one.start}, and was not there"
+            return f"stages[{one.position}] {fault} when the state was saved. {_LATER}, {drawn}"
+        return None

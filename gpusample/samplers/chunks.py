@@ -1,0 +1,107 @@
+"""The shuffle for data that is stored in chunks."""
+
+from collections.abc import Sized
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from ..basics import checks
+from ..devices.choice import Device
+from ..orders.chunks import MOST_CHUNKS, ChunkOrder
+from .attributes import argument
+from .base import Sampler, with_common_arguments
+from .ranks import Ranks
+from .schedule import Schedule
+
+
+@with_common_arguments
+class ChunkSampler(Sampler):
+    """A shuffle that reads only a few chunks at a time, such as files or row groups. An epoch has every item once.
+
+    Args:
+        sizes: The items in each chunk, in the dataset's order: a list of sizes or datasets, or a `ConcatDataset`.
+        window: The most chunks that are shuffled together.
+        lanes: How many such windows are read side by side. If the world size divides it, ranks read different chunks.
+        (common)
+
+    Example:
+        >>> sampler = gpusample.ChunkSampler([3, 3, 3], window=1, seed=7)
+        >>> [index // 3 for index in sampler]
+        [1, 1, 1, 2, 2, 2, 0, 0, 0]
+    """
+
+    window = argument("window", lambda self: self._chunks.window)
+    lanes = argument("lanes", lambda self: self._chunks.lanes)
+
+    def __init__(
+        self,
+        sizes: Any,
+        *,
+        window: int = 8,
+        lanes: int = 1,
+        seed: int | None = None,
+        generator: torch.Generator | None = None,
+        rank: int | None = None,
+        num_replicas: int | None = None,
+        group: Any = None,
+        drop_last: bool = False,
+        pad: bool = True,
+        endless: bool = False,
+        epoch_size: int | None = None,
+        device: Device | None = "auto",
+        block_size: int | None = None,
+    ) -> None:
+        window, lanes = checks.integer("window", window, 1), checks.integer("lanes", lanes, 1, MOST_CHUNKS)
+        self._chunks = ChunkOrder(checks.size_array(sizes, MOST_CHUNKS, 0), window, lanes)
+        schedule = Schedule(
+            self._chunks, Ranks(rank, num_replicas, group), seed=seed, generator=generator, drop_last=drop_last,
+            pad=pad, endless=endless, epoch_size=epoch_size, device=device, block_size=block_size,
+        )  # fmt: skip
+        super().__init__(schedule)
+
+    @classmethod
+    @with_common_arguments
+    def even(
+        cls,
+        data_source: Sized | int,
+        chunk_size: int,
+        *,
+        window: int = 8,
+        lanes: int = 1,
+        seed: int | None = None,
+        generator: torch.Generator | None = None,
+        rank: int | None = None,
+        num_replicas: int | None = None,
+        group: Any = None,
+        drop_last: bool = False,
+        pad: bool = True,
+        endless: bool = False,
+        epoch_size: int | None = None,
+        device: Device | None = "auto",
+        block_size: int | None = None,
+    ) -> Self:
+        """For chunks of one size, but for a shorter last one.
+
+        Args:
+            data_source: A dataset, or its size. The size may not change afterwards.
+            chunk_size: The items in a chunk.
+            window: The most chunks that are shuffled together.
+            lanes: How many such windows are read side by side.
+            (common)
+
+        Returns:
+            The sampler.
+        """
+        size, each = checks.size_of("data_source", data_source), checks.integer("chunk_size", chunk_size, 1)
+        if (count := max(1, -(-size // each))) > MOST_CHUNKS:
+            raise ValueError(
+                f"chunk_size must be at least {-(-size // MOST_CHUNKS)}, for at most 2^24 chunks, got {each}"
+            )
+        sampler = cls(
+            np.minimum(each, size - each * np.arange(count)), window=window, lanes=lanes, seed=seed,
+            generator=generator, rank=rank, num_replicas=num_replicas, group=group, drop_last=drop_last, pad=pad,
+            endless=endless, epoch_size=epoch_size, device=device, block_size=block_size,
+        )  # fmt: skip
+        sampler._schedule.dataset = data_source
+        return sampler
