@@ -43,7 +43,9 @@ lint: .venv/.lint .venv/.test .venv/.bench
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# Streaming's own dependencies would downgrade NumPy and Transformers, and its shuffles need none of them.
 bench: .venv/.bench
+	$(BIN)/pip install -q --no-deps mosaicml-streaming==0.13.0
 	$(BIN)/python -m bench --out "$(OUT)"
 
 # Uses $(PYTHON)'s own packages and installs nothing. Every step runs, and any that fails fails the whole.

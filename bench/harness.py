@@ -1,9 +1,10 @@
 """Timing, and the rows that a run produces."""
 
 import importlib.util
+import math
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ import torch
 OURS = "gpusample"
 CPU = torch.device("cpu")
 TINY = 2 * 10**4
+ROUNDS = 7
 
 Work = Callable[[], Any]
 
@@ -28,6 +30,14 @@ class Figure(NamedTuple):
     low: float
     high: float
     runs: int
+
+
+class _Timing(NamedTuple):
+    work: Work
+    calls: int  # in a run
+    times: float
+    rounds: Sequence[int]  # those in which it has a run
+    samples: list[float]
 
 
 @dataclass
@@ -86,18 +96,18 @@ class Run:
             self.missing.add(package)
         return package not in self.missing
 
-    def time(self, work: Work | Prefix, check: Callable[[Any], Any] | None = None) -> Figure:
-        """Warm up and check the result, then time runs that each last at least 20 ms."""
+    def _plan(self, work: Work | Prefix, check: Callable[[Any], Any] | None) -> _Timing:
+        """Warm up, check the result, and choose how many calls make a run of about 20 ms."""
         work, times = work if isinstance(work, Prefix) else (work, 1)
         seconds, result = _once(work)
         if check is not None and not check(result):
-            raise AssertionError(f"a wrong result: {result}")
+            raise AssertionError(f"a wrong result: {result!r:.300}")
         del result
         if self.tiny:
-            return figure([seconds * times])
+            return _Timing(work, 1, times, (), [seconds * times])
         seconds = _once(work)[0] if seconds < 1.5 else seconds
-        runs = (1 if self.quick else 3) if seconds > 1.5 else 3 if self.quick else 7
-        return figure([_once(work, max(1, int(0.02 / seconds)))[0] * times for _ in range(runs)])
+        rounds = ((3,) if self.quick else (0, 3, 6)) if seconds > 1.5 else range(0, ROUNDS, 3 if self.quick else 1)
+        return _Timing(work, math.ceil(0.02 / seconds), times, rounds, [])
 
     def record(self, job: str, size: int, device: object, unit: str, figures: dict[str, Figure]) -> None:
         self.rows.append(Row(job, size, str(device), torch.get_num_threads(), unit, figures))
@@ -118,5 +128,13 @@ class Run:
         limits: dict[str, Any] | None = None,
     ) -> None:
         """Time gpusample and its peers, whose results must pass `check`, and limits that do less than the job."""
-        figures = {name: self.time(work, check) for name, work in {OURS: ours, **peers}.items()}
-        self.record(job, size, device, "s", figures | {name: self.time(work) for name, work in (limits or {}).items()})
+        works = {OURS: ours, **peers, **(limits or {})}
+        timings = {name: self._plan(work, None if name in (limits or ()) else check) for name, work in works.items()}
+        for round_ in range(ROUNDS):  # in turn, so that a busy spell on the host falls on all
+            for timing in (timing for timing in timings.values() if round_ in timing.rounds):
+                timing.samples.append(_once(timing.work, timing.calls)[0] * timing.times)
+        figures = {
+            name + f" (scaled from 1/{timing.times:,.0f} of the job)" * (timing.times > 1): figure(timing.samples)
+            for name, timing in timings.items()
+        }
+        self.record(job, size, device, "s", figures)

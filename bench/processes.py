@@ -77,6 +77,8 @@ def memory(run: Run) -> None:
     first = "next(iter(gs.RandomSampler(n)))"
     record("first index", 10**7, first, "next(iter(data.RandomSampler(range(n))))")
     record("first index", 10**12, first)
+    for n in (10**8, 10**12):
+        record("first index in 10,000 chunks", n, "next(iter(gs.ChunkSampler.even(n, n // 10**4 or 1)))")
     if run.quick:
         return
     for replacement in (True, False):

@@ -12,6 +12,7 @@ from importlib import metadata
 from pathlib import Path
 
 import torch
+from llvmlite.binding import get_host_cpu_name
 
 from gpusample.cli.doctor import versions
 
@@ -24,10 +25,10 @@ def machine() -> dict[str, str]:
     with contextlib.suppress(OSError, IndexError):
         text = Path("/proc/cpuinfo").read_text()
         vectors = next((name for name in ("avx512f", "avx2") if name in text), "")
-        processor = f"{re.findall(r'model name.*: (.*)', text)[0]} {vectors}".strip()
+        processor = f"{re.findall(r'model name.*: (.*)', text)[0]} ({get_host_cpu_name()}) {vectors}".strip()
     gpu = torch.cuda.get_device_name(0) if torch.cuda.is_available() else "none"
     found = {"date": str(datetime.date.today()), "cpu": f"{processor}, {os.cpu_count()} cores", "gpu": gpu} | versions()
-    for peer in ("scipy", "grain", "torchdata"):
+    for peer in ("scipy", "grain", "torchdata", "mosaicml-streaming", "pyarrow", "transformers", "cpprb"):
         with contextlib.suppress(metadata.PackageNotFoundError):
             found[peer] = metadata.version(peer)
     return found | {"system": f"{platform.system()} {platform.machine()}"}
@@ -39,7 +40,7 @@ def _rounded(value: float) -> str:
 
 def _amount(figure: Figure, unit: str) -> str:
     if unit != "s":
-        return f"{figure.median:,.1f} {unit}"
+        return f"{_rounded(figure.median) if figure.median < 100 else f'{figure.median:,.0f}'} {unit}"
     scale, name = next((pair for pair in ((1, "s"), (1e-3, "ms")) if figure.median >= pair[0]), (1e-6, "µs"))
     spread = f" ±{50 * (figure.high - figure.low) / figure.median:.0f}%" if figure.runs > 1 else ""
     return f"{_rounded(figure.median / scale)} {name}{spread}"
