@@ -87,6 +87,8 @@ def memory(run: Run) -> None:
         setup = "torch.rand(n, dtype=torch.float64).add_(1e-9)"
         record(job, 10**7, ours, ours.replace("gs.", "data."), setup)
         record(job, 3 * 10**8, ours, setup=setup)
+    lengths = "np.random.default_rng(0).lognormal(5, 1, n).astype(int).tolist()"
+    record("lengths in a list", 10**7, "next(iter(gs.GroupedBatchSampler.by_length(given, 32)))", setup=lengths)
     record("iterating every index", 10**9, "collections.deque(gs.RandomSampler(n), 0)")
     record("abandoned iterators", 10**4, "for _ in range(n): next(iter(given))", setup="gs.RandomSampler(10**12)")
     with tempfile.TemporaryDirectory() as folder:

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from .samplers.batch import BatchSampler
     from .samplers.chunks import ChunkSampler
     from .samplers.custom import CustomSampler
+    from .samplers.grouped import GroupedBatchSampler
     from .samplers.mixture import MixtureSampler
     from .samplers.subset import SubsetRandomSampler
     from .samplers.uniform import DistributedSampler, RandomSampler, SequentialSampler
@@ -26,6 +27,7 @@ __all__ = [
     "CustomSampler",
     "DataLoader",
     "DistributedSampler",
+    "GroupedBatchSampler",
     "MixtureSampler",
     "Permutation",
     "RandomSampler",
@@ -47,6 +49,7 @@ _HOMES = {
     "CustomSampler": "samplers.custom",
     "DataLoader": "loaders.data",
     "DistributedSampler": "samplers.uniform",
+    "GroupedBatchSampler": "samplers.grouped",
     "MixtureSampler": "samplers.mixture",
     "Permutation": "functions.permutation",
     "RandomSampler": "samplers.uniform",

@@ -300,6 +300,44 @@ def chunks(seed, sizes, window, lanes):
     return lambda epoch, position: epoch_of(epoch)(epoch, position)
 
 
+def group_buckets(groups, batch_size):
+    return [([i for i, own in enumerate(groups) if own == group], batch_size) for group in dict.fromkeys(groups)]
+
+
+def length_buckets(lengths, batch_size, max_tokens):
+    rounded = [struct.unpack("f", struct.pack("f", length))[0] for length in lengths]
+    left, buckets = sorted(range(len(lengths)), key=lambda i: (-rounded[i], i)), []
+    while left:
+        longest, limits = max(lengths[i] for i in left), [batch_size] if batch_size else []
+        if max_tokens and longest:
+            limits.append(min(Fraction(max_tokens) // Fraction(longest), 2**31 - 1))
+        size = min(limits) if limits else buckets[-1][1] if buckets else 1
+        count = size * max(2, sum(16 * rounded[i] >= 15 * rounded[left[0]] for i in left) // size)
+        count = count if len(left) - count >= 2 * size else len(left)
+        buckets.append((left[:count], size))
+        left = left[count:]
+    return buckets
+
+
+def grouped(seed, buckets, together=1, whole=False):
+    """The number of batches, and a function from (epoch, position) to one."""
+    items, edges, batches = [], [0], []
+    for members, size in buckets:
+        places = range(len(items), len(items) + len(members))
+        batches += [places[i : i + size] for i in range(0, len(places), size) if not whole or i + size <= len(places)]
+        items += members
+        edges.append(len(items))
+    runs, rest = divmod(len(batches), together)
+
+    def batch(epoch, position):
+        (place, i), gap = divmod(position, together), permutation(runs + 1, key("last run", seed), epoch, 0)
+        run = permutation(runs, key("runs", seed), epoch, place) if place < runs else gap
+        places = batches[run * together + i + rest * (place < runs and run >= gap)]
+        return [items[within_windows(key("bucket", seed), edges, epoch, x)] for x in places]
+
+    return len(batches), batch
+
+
 def read(index, length, epoch, start, step, count):
     """Evenly spaced places of an order's epochs laid end to end."""
     return [index((epoch + t // length) % B64, t % length) for t in range(start, start + count * step, step)]
@@ -341,6 +379,11 @@ def answer(family, case):
     elif family == "chunks":
         order = chunks(seed, case["sizes"], case["window"], case["lanes"])
         indices = read(order, sum(case["sizes"]), epoch, start, step, count)
+    elif family == "grouped":
+        values, size, budget = case["values"] * case["repeat"], case["batch_size"], case.get("max_tokens")
+        buckets = group_buckets(values, size) if case["by"] == "group" else length_buckets(values, size, budget)
+        length, order = grouped(seed, buckets, case["together"], case["whole"])
+        indices = [x for batch in read(order, length, epoch, start, step, count) for x in (len(batch), *batch)]
     elif family == "permutation":
         indices = read(sliced(seed, **case["slice"]), case["slice"]["length"], epoch, start, step, count)
     else:

@@ -82,6 +82,8 @@ def test_ranks_that_do_not_divide_the_lanes_warn_once():
     with pytest.warns(UserWarning, match="lanes=4, which its 8 ranks do not divide") as caught:
         list(sampler), list(sampler)
     assert len(caught) == 1
+    with pytest.warns(UserWarning, match="epoch_size=1001, which its 4 ranks do not divide"):
+        list(gs.ChunkSampler(UNEVEN, lanes=8, seed=0, rank=0, num_replicas=4, epoch_size=1001))
     with warnings.catch_warnings(action="error"):
         list(gs.ChunkSampler(UNEVEN, lanes=8, seed=0, rank=0, num_replicas=4))
 

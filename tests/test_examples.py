@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from support import ROOT, torchrun
+from support import ROOT, python, torchrun
 
 pytestmark = pytest.mark.slow
 
@@ -19,3 +19,9 @@ def test_pretraining_is_killed_and_goes_on_with_other_ranks_a_new_source_and_new
     counts, losses = zip(*re.findall(r"(\d+) samples, held-out loss ([\d.]+)", report), strict=True)
     assert list(map(int, counts)) == pytest.approx([2048 * share for share in (2.1, 0.7, 1.2)], abs=8)
     assert max(map(float, losses)) < 3.5  # a uniform guess has 5.5
+
+
+def test_batches_by_length_train_with_less_padding():
+    report = python(ROOT / "examples/by_length.py", "--functions", 200).stdout
+    waste, losses = (list(map(float, re.findall(name + r" ([\d.]+)", report))) for name in ("real", "loss"))
+    assert max(waste[1:]) < 1.5 < waste[0] and max(losses) < 4

@@ -266,3 +266,14 @@ def test_fabric_saves_and_loads_a_loader_that_is_set_up_for_it(tmp_path):
     fabric.save(tmp_path / "saved", {"loader": first})
     fabric.load(tmp_path / "saved", {"loader": second})
     assert [batch.tolist() for _ in range(2) for batch in second] == batches(6)[19:]
+
+
+@pytest.mark.parametrize("kind", [gs.DataLoader, StatefulDataLoader, torch.utils.data.DataLoader])
+def test_grouped_batches_resume_from_every_step(tmp_path, kind):
+    def sampler():
+        return gs.GroupedBatchSampler.by_length(range(11), 3, seed=1)
+
+    whole = fit(tmp_path / "whole", kind(range(11), batch_sampler=sampler()), when=WHEN["steps"], max_epochs=2)
+    assert whole == [*(both := sampler()), *both]
+    for step, path in checkpoints(tmp_path / "whole"):
+        assert fit(tmp_path / "later", kind(range(11), batch_sampler=sampler()), path, max_epochs=2) == whole[step:]

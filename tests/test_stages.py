@@ -1,5 +1,6 @@
 """Mixtures whose weights change, whose plan is edited at a resume, and whose sources are samplers."""
 
+import functools
 import math
 import warnings
 
@@ -94,6 +95,7 @@ def test_counts_follow_what_a_loader_has_delivered():
 
 
 APPENDED = {"sizes": [*SIZES, 55], "weights": [*WEIGHTS, 0]}
+CUTS = [{}, {"endless": True}, {"epoch_size": 5000}]
 EDITS = {
     "a new stage at the position": {"stages": STAGES | {4000: [0, 0, 1]}},
     "another future": {"stages": {3000: [1, 1, 1], 9000: [7, 1, 1]}},
@@ -105,17 +107,32 @@ EDITS = {
         "stages": {3000: [1, 1, 1, 0], 4000: [1, 1, 1, 9]},
     },
     "more samples": {"num_samples": 10**12},
-    "fewer samples": {"num_samples": 4096},
 }
 
 
-@pytest.mark.parametrize("options", [{}, {"endless": True}, {"epoch_size": 5000}])
+@pytest.mark.parametrize("options", CUTS)
 @pytest.mark.parametrize("edit", EDITS)
 def test_a_state_loads_if_only_the_future_differs(edit, options):
     old, new = make(**options), make(**EDITS[edit], **options)
     seen = take(old, 4000)
     new.load_state_dict(old.state_dict())
     assert seen + take(new, 96) == take(make(**EDITS[edit], **options), 4096)
+
+
+@pytest.mark.parametrize("old", CUTS)
+@pytest.mark.parametrize("new", CUTS)
+def test_how_epochs_are_cut_may_change_in_the_first_one_only(old, new):
+    (sampler := make(**new)).load_state_dict(state_at(make(**old), 4000))
+    assert take(sampler, 500) == take(make(), 4500)[4000:]
+    if old != new:
+        with pytest.raises(ValueError, match="(endless|epoch_size) is .* in the state"):
+            sampler.load_state_dict(state_at(make(**old), 5, epoch=1))
+
+
+def test_fewer_samples_warn_because_the_attribute_counts_one_ranks():
+    state = state_at(old := make(rank=0, num_replicas=2), 4000)
+    with pytest.warns(UserWarning, match="num_samples=5000, and its state had 10000"):
+        make(num_samples=old.num_samples).load_state_dict(state)
 
 
 @pytest.mark.parametrize("position", [0, 5, 2048])
@@ -234,11 +251,20 @@ def test_a_plain_shuffle_as_a_source_is_its_size():
     assert (list(sampler), sampler.state_dict()) == (list(plain := make()), plain.state_dict())
 
 
-def test_a_chunked_source_is_read_a_few_chunks_at_a_time():
-    indices = gs.MixtureSampler([gs.ChunkSampler.even(10**5, 2000, window=2), 10**5], seed=0).indices().numpy()
-    chunks = indices[indices < 10**5] // 2000
-    assert max(len(set(part)) for part in np.split(chunks, 100)) <= 4
-    assert sorted(indices) == list(range(2 * 10**5))
+@pytest.mark.parametrize(("size", "window"), [(1024, 1), (512, 2), (128, 8), (2000, 2)])
+@pytest.mark.parametrize("weight", [1, 99])
+def test_a_chunked_source_decodes_each_chunk_once_with_room_for_three_windows(size, window, weight):
+    sources = [gs.ChunkSampler([size] * 64, window=window), 10**9]
+    indices = gs.MixtureSampler(sources, [weight, 1], num_samples=60 * size, seed=0).indices().numpy()
+    chunks, read = indices[indices < 64 * size] // size, functools.lru_cache(3 * window)(lambda chunk: None)
+    list(map(read, chunks.tolist()))
+    assert read.cache_info().misses == len(set(chunks)) and len(set(indices)) == len(indices)
+
+
+def test_a_source_that_has_been_read_warns_that_it_starts_again():
+    take(source := gs.ChunkSampler([5, 5], seed=0), 3)
+    with pytest.warns(UserWarning, match=r"sizes\[0\] is not at its start"):
+        gs.MixtureSampler([source, 3])
 
 
 @pytest.mark.parametrize(

@@ -69,6 +69,29 @@ def test_the_trainer_refuses_a_resume_that_cannot_be_exact(tmp_path):
     )
 
 
+def test_group_by_length_makes_batches_of_like_lengths_and_resumes(tmp_path):
+    def run(folder, checkpoint=None):
+        new = "train_sampling_strategy" in transformers.TrainingArguments.__dataclass_fields__
+        options = {"train_sampling_strategy": "group_by_length"} if new else {"group_by_length": True}
+        options |= {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 2, "remove_unused_columns": False}
+        arguments, model = (
+            transformers.TrainingArguments(str(folder), num_train_epochs=2, **QUIET, **options),
+            Recorder(),
+        )
+        rows = [{"index": i, "input_ids": [0] * length} for i, length in enumerate(lengths)]
+        trainer = Trainer(
+            model, arguments, lambda batch: {"index": torch.tensor([row["index"] for row in batch])}, rows
+        )
+        trainer.train(checkpoint and str(checkpoint))
+        return model.seen
+
+    lengths = [1 + i * i % 23 for i in range(23)]
+    whole, sampler = run(tmp_path), gs.GroupedBatchSampler.by_length(lengths, 3, together=2, seed=42)
+    assert whole == [*sampler, *sampler]
+    for step in (1, 4, 6):
+        assert run(tmp_path / "later", tmp_path / f"checkpoint-{step}") == whole[2 * step :]
+
+
 class OwnGenerator:
     """As TRL's sampler for GRPO: copies in consecutive rows, shuffled by a generator that is never seeded again."""
 

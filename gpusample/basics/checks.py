@@ -13,8 +13,9 @@ MAX_WEIGHTS = 2**31
 MAX_SOURCES = 2**20
 MAX_RANKS = 2**31
 MAX_SEED = 2**64 - 1
+MOST_SORTED = 2**31 - 1  # items, in CUDA's sort and unique
 
-_LIMIT_NAMES = {MAX_ITEMS: "2^62", 2**31: "2^31", 2**24: "2^24", MAX_SEED: "2^64 - 1"}
+_LIMIT_NAMES = {MAX_ITEMS: "2^62", 2**31: "2^31", 2**31 - 1: "2^31 - 1", 2**24: "2^24", MAX_SEED: "2^64 - 1"}
 
 
 def integer(name: str, value: Any, low: int = 0, high: int = MAX_ITEMS, error: type[Exception] = ValueError) -> int:

@@ -13,8 +13,10 @@ from gpusample_kernels.spec import Span, Summary
 
 from ..basics import seeds
 from ..devices.choice import CPU
+from ..orders import buckets
 from ..orders.base import Kernels, Order
 from ..orders.chunks import ChunkOrder, Windows
+from ..orders.grouped import GroupedOrder
 from ..orders.mixture import MixtureOrder, Nested
 from ..orders.permutation import SliceOrder, network
 from ..orders.subset import SpacedIndices
@@ -78,6 +80,19 @@ def _shuffled_rows(kernels: Kernels, device: torch.device, case: Case, variant: 
     return [row[0] if len(set(row)) == 1 else -1 for row in (out.cpu() - columns.to(dtype)).tolist()]
 
 
+def _batches(kernels: Kernels, places: torch.Tensor, case: Case) -> list[int]:
+    """Each batch's size, and then its indices."""
+    values, size = case["values"] * case["repeat"], case["batch_size"]
+    by_group = case["by"] == "group"
+    found = buckets.by_group(values, size) if by_group else buckets.by_length(values, size, case.get("max_tokens"))
+    order, seed = GroupedOrder(found, case["whole"], case["together"], False), case["seed"]
+    items, epoch, wanted, ends = order.members(
+        order.at(kernels, places, seed, case["epoch"]).cpu().numpy(), case["epoch"]
+    )
+    indices = items.at(kernels, torch.from_numpy(wanted).to(places.device), seed, epoch).cpu().numpy()
+    return [int(x) for batch in np.split(indices, ends[:-1]) for x in (len(batch), *batch)]
+
+
 def _order(kernels: Kernels, device: torch.device, section: str, case: Case, variant: Variant) -> Order:
     if section == "permutation":
         return SliceOrder("case", **case["slice"])
@@ -104,6 +119,8 @@ def compute(kernels: Kernels, device: torch.device, section: str, case: Case, va
     count, start, step, seed, epoch = (case[name] for name in ("count", "start", "step", "seed", "epoch"))
     out, places = variant.out.empty(count, device), start + step * torch.arange(count, device=CPU)
     positions = variant.positions and variant.positions.holding(places, device)
+    if section == "grouped":
+        return _batches(kernels, places.to(device), case)
     if section == "lookup":
         _require(case["inverse"] == variant.inverse)
         values = variant.source.holding(places, device)

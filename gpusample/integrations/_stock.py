@@ -7,11 +7,13 @@ from typing import Any
 import torch
 from accelerate.data_loader import BatchSamplerShard, SeedableRandomSampler
 from torch.utils import data
+from transformers.trainer_pt_utils import LengthGroupedSampler
 
 from ..loaders.converted import MATCHES, converted
 from ..orders.custom import layers
 from ..samplers.base import Sampler
 from ..samplers.custom import CustomSampler
+from ..samplers.grouped import GroupedBatchSampler
 from ..samplers.uniform import RandomSampler
 
 
@@ -53,10 +55,11 @@ class Stock:
         plain = type(self._sampler) in (data.RandomSampler, SeedableRandomSampler, data.SequentialSampler)
         return plain and len(self._sampler) == len(self._dataset) and not getattr(self._sampler, "replacement", False)
 
-    def matched(self, seed: int, batch_size: int | None) -> Any:
+    def matched(self, seed: int, batch_size: int | None, together: int) -> Any:
         """A sampler of indices if one matches, and else of batches of that size, which the ranks take in turn.
 
-        That is how Accelerate deals them, and some trainers need neighbouring rows to stay together.
+        That is how Accelerate deals them, and some trainers need neighbouring rows to stay together. `together` is
+        the batches in one step of the optimizer, on all ranks.
         """
         sampler = self._sampler
         if isinstance(sampler, Sampler):
@@ -70,6 +73,9 @@ class Stock:
             ours = converted(sampler, {} if seeded else {"seed": seed}, None)
             ours.drop_last = ours.drop_last or self.drop_last
             return ours
+        if type(sampler) is LengthGroupedSampler:
+            options = {"together": together, "seed": seed, "drop_last": self.drop_last}
+            return GroupedBatchSampler.by_length(sampler.lengths, batch_size, **options)
         if batch_size != self.batch_size and sampler is None:
             raise ValueError(f"gpusample cannot split the batches of a {self.name}: turn split_batches off")
         batches = self._batches if sampler is None else data.BatchSampler(sampler, batch_size or 1, self.drop_last)

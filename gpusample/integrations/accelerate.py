@@ -1,15 +1,17 @@
 """A gpusample loader under Hugging Face Accelerate."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from accelerate import Accelerator
-from accelerate.utils import recursively_apply, send_to_device
+from accelerate.utils import gather_object, recursively_apply, send_to_device
 
 from ..loaders.data import DataLoader
 from ..loaders.tensor import TensorLoader
+from ..samplers.base import Sampler
 from ..samplers.reader import Reader, Step
 from ..samplers.schedule import schedule_of
 from ..samplers.trainers import model_parallel_size
@@ -124,6 +126,10 @@ def _gather_for_metrics(accelerator: Accelerator, stock: Callable[..., Any], *ar
     trim = functools.partial(_real_rows, step=step, processes=accelerator.num_processes)
     given = kwargs["input_data"] if "input_data" in kwargs else args[0]
     of_objects = isinstance(gathered, list) and len(gathered) != len(given)  # tensors keep their container's length
+    if of_objects and step.size is None:  # whole batches, whose sizes may differ
+        ends = list(itertools.accumulate(gather_object([len(given)]), initial=0))
+        owners = range(0, len(ends) - 1, (len(ends) - 1) // step.world)[: step.real]
+        return [row for owner in owners for row in gathered[ends[owner] : ends[owner + 1]]]
     return trim(gathered) if of_objects else recursively_apply(trim, gathered)
 
 
@@ -152,7 +158,7 @@ def prepare_loader(accelerator: Accelerator, loader: DataLoader[Any] | TensorLoa
     if accelerator.split_batches and (world := schedule.ranks.resolve()[1]) > 1:
         batches: Any = loader.batch_sampler or loader.sampler if isinstance(loader, DataLoader) else loader
         whole = vars(batches).setdefault("_unsplit", getattr(batches, "batch_size", None))  # if prepared again
-        batches.batch_size = split_batch(whole, world)
+        batches.batch_size = split_batch(None if isinstance(batches, Sampler) else whole, world)
     if "gather_for_metrics" not in vars(accelerator):
         accelerator.gather_for_metrics = functools.partial(
             _gather_for_metrics, accelerator, accelerator.gather_for_metrics

@@ -146,7 +146,8 @@ class TrainerMixin:
         stock, (rank, world) = Stock(theirs), data_parallel(self.accelerator)
         size = split_batch(stock.batch_size, world) if self.accelerator.split_batches else stock.batch_size
         if sampler is None:
-            sampler = stock.matched(args.seed if args.data_seed is None else args.data_seed, size)
+            seed = args.seed if args.data_seed is None else args.data_seed
+            sampler = stock.matched(seed, size, world * args.gradient_accumulation_steps)
         elif not stock.is_plain:
             callers.warn(f"gpusample's train_sampler replaces this trainer's {stock.name}. Leave it out to keep that")
         adopt_ranks(schedule := schedule_of(sampler), rank, world, self.accelerator.num_processes)

@@ -10,6 +10,7 @@ from ..basics import checks, seeds
 from ..samplers import trainers
 from ..samplers.attributes import Unread, argument
 from ..samplers.base import SharesState
+from ..samplers.grouped import GroupedBatchSampler
 from ..samplers.reader import Reader
 from ..samplers.state import State
 from . import seeding
@@ -39,8 +40,8 @@ class DataLoader(SharesState, torch.utils.data.DataLoader[Item]):
         batch_size: The samples in each of this rank's batches, or None to leave them single.
         shuffle: Shuffle anew each epoch. It cannot go with a sampler.
         sampler: A gpusample sampler, or one of torch's five, which is replaced by the matching one here.
-        batch_sampler: A `BatchSampler` of one, or a `CustomSampler` of batches. It takes the place of `batch_size`,
-            `shuffle`, `sampler` and `drop_last`.
+        batch_sampler: A `BatchSampler` of one, a `GroupedBatchSampler`, or a `CustomSampler` of batches. It takes the
+            place of `batch_size`, `shuffle`, `sampler` and `drop_last`.
         num_workers: The processes that load batches. With 0, this one does.
         collate_fn: Makes a batch from a list of samples.
         pin_memory: Put batches in pinned memory.
@@ -114,6 +115,8 @@ class DataLoader(SharesState, torch.utils.data.DataLoader[Item]):
             source = batch_sampler = choose_batches(batch_sampler, wishes)
         elif batch_size is None and isinstance(sampler, torch.utils.data.BatchSampler):
             source = sampler = choose_batches(sampler, wishes)
+        elif batch_size is not None and isinstance(sampler, GroupedBatchSampler):
+            raise TypeError("a GroupedBatchSampler yields batches: pass it as batch_sampler=, with no batch_size")
         else:
             source = sampler = choose_sampler(dataset, sampler, wishes)
         if generator is not None and generator.device.type != torch.get_default_device().type == "cpu":

@@ -2,7 +2,7 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +14,15 @@ from ..devices.tables import Table
 
 Kernels = Any  # the module gpusample_kernels.cpu, or its twin gpusample_kernels.gpu
 Fields = dict[str, str]  # the parts of a description, by name
+
+
+class Members(NamedTuple):
+    """Batches whose indices are those of another order, at some places from the start of an epoch."""
+
+    order: "Order"
+    epoch: int
+    places: np.ndarray
+    ends: np.ndarray  # of each batch among them
 
 
 class Order(ABC):
@@ -54,6 +63,10 @@ class Order(ABC):
         """The items behind what `at` or `fill` gave for that epoch."""
         return numbers.tolist()
 
+    def members(self, numbers: np.ndarray, epoch: int) -> Members | None:
+        """In place of `decode`, for batches that kernels compute."""
+        return None
+
     def snapshot(self, seed: int, epoch: int) -> "Order":
         """What one iteration reads. An order that rests on something changeable fixes it here."""
         return self
@@ -76,11 +89,11 @@ class Order(ABC):
         """More fields for a state, about that many places from the start of the run."""
         return ""
 
-    def reconcile(self, saved: Fields, mine: Fields, drawn: int) -> str | None:
+    def reconcile(self, saved: Fields, mine: Fields, epoch: int, drawn: int) -> str | None:
         """Overwrite the fields of a saved state that say nothing of its past. Return why the past differs, if known."""
         return None
 
-    def advice(self, world: int) -> str | None:
+    def advice(self, world: int, epoch_size: int = 0) -> str | None:
         """A warning, if it is badly suited to that many ranks."""
         return None
 

@@ -70,9 +70,12 @@ class ChunkOrder(Order):
         chunks = len(self._sizes)
         return 8 * chunks + _KEPT * (32 * chunks + 40 * (chunks // self.window + 2 * self._runs))
 
-    def advice(self, world: int) -> str | None:
+    def advice(self, world: int, epoch_size: int = 0) -> str | None:
         if not self.lanes % world:
-            return None
+            return None if not epoch_size % world else (
+                f"this ChunkSampler has epoch_size={epoch_size}, which its {world} ranks do not divide, so they change "
+                "lanes with each epoch and read chunks again. The samples are right. Make it a multiple of lanes"
+            )  # fmt: skip
         return (
             f"this ChunkSampler has lanes={self.lanes}, which its {world} ranks do not divide, so several ranks read "
             "each chunk. The samples are right. In a new run, make lanes a multiple of each world size that it may have"

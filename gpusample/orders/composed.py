@@ -7,7 +7,7 @@ import torch
 
 from gpusample_kernels.spec import MASK64, Span
 
-from .base import Fields, Kernels, Order
+from .base import Fields, Kernels, Members, Order
 
 
 class Reading(Order):
@@ -48,17 +48,20 @@ class Recut(Reading):
     def decode(self, numbers: np.ndarray, seed: int, epoch: int) -> list[Any]:
         return self.source.decode(numbers, seed, self._start(epoch)[0])
 
+    def members(self, numbers: np.ndarray, epoch: int) -> Members | None:
+        return self.source.members(numbers, self._start(epoch)[0])
+
     def description_at(self, seed: int, epoch: int, position: int) -> str:
         return self.source.description_at(seed, *self._start(epoch, position)) + self._note
 
     def past(self, drawn: int) -> str:
         return self.source.past(drawn)
 
-    def reconcile(self, saved: Fields, mine: Fields, drawn: int) -> str | None:
-        return self.source.reconcile(saved, mine, drawn)
+    def reconcile(self, saved: Fields, mine: Fields, epoch: int, drawn: int) -> str | None:
+        return self.source.reconcile(saved, mine, epoch, drawn)
 
-    def advice(self, world: int) -> str | None:
-        return self.source.advice(world)
+    def advice(self, world: int, epoch_size: int = 0) -> str | None:
+        return self.source.advice(world, self.length)
 
 
 class Rearranged(Reading):
@@ -81,6 +84,9 @@ class Rearranged(Reading):
 
     def decode(self, numbers: np.ndarray, seed: int, epoch: int) -> list[Any]:
         return self.source.decode(numbers, seed, epoch)
+
+    def members(self, numbers: np.ndarray, epoch: int) -> Members | None:
+        return self.source.members(numbers, epoch)
 
     def description_at(self, seed: int, epoch: int, position: int) -> str:
         return self.source.description_at(seed, epoch, position) + self._note

@@ -8,6 +8,7 @@ import numpy as np
 from gpusample_kernels import spec
 from gpusample_kernels.spec import WINDOW
 
+from ..basics import callers
 from . import trees
 from .base import Fields, digest
 from .stages import Stage
@@ -73,12 +74,15 @@ class History:
             self._newest = newest = begun, text
         return newest[1]
 
-    def reconcile(self, saved: Fields, mine: Fields, drawn: int) -> str | None:
-        """Let the saved fields have the size and num_samples of mine, or else say what changed the past."""
+    def reconcile(self, saved: Fields, mine: Fields, epoch: int, drawn: int) -> str | None:
+        """Let the saved fields take mine where they differ only in the future, or else say what changed the past."""
         if saved["kind"] != "mixture" or not all(saved.get(name, "").isdecimal() for name in ("size", "num_samples")):
             return None
-        if any(saved.get(name) != mine.get(name) for name in ("epoch_size", "endless")):
-            return None
+        for name in ("epoch_size", "endless"):
+            if epoch and saved.get(name) != mine.get(name):
+                return None
+            saved.pop(name, None)
+            saved.update({name: mine[name]} if name in mine else {})
         if not drawn and saved.get("weights") == _weights_hash(trees.tree(self._given), self._sizes):
             saved["weights"] = self.weights
         reason = (
@@ -87,6 +91,11 @@ class History:
             or self._changed_length(int(saved["num_samples"]), drawn)
             or self._changed_stage(saved, mine, drawn)
         )
+        if not reason and int(saved["num_samples"]) > self._length:
+            callers.warn(
+                f"this MixtureSampler has num_samples={self._length}, and its state had {saved['num_samples']}. The "
+                "argument counts all ranks' samples, where the attribute of that name counts one rank's"
+            )
         saved.update(size=mine["size"], num_samples=mine["num_samples"])
         return reason
 
@@ -117,12 +126,12 @@ class History:
         for end, i in itertools.islice(guesses, _SEARCHED // (count + 500)):
             sizes = self._sizes[:end].copy()
             sizes[i] += min(int(saved["size"]), 2**62) - sizes.sum()
-            if sizes[i] >= 0 and _weights_hash(heap, sizes) == saved.get("weights"):
+            if sizes[i] > 0 and _weights_hash(heap, sizes) == saved.get("weights"):
                 return f"source {i} has size {sizes[i]} in the state but {self._sizes[i]} here. {_KEEP}"
         return (
             f"weights is {saved.get('weights')} in the state but {self.weights} here, so the stage at 0 has other "
-            "weights or sources. Keep the old sampler's weights, with a 0 for each source that you append, and put new "
-            "ones in stages={position: weights}"
+            "weights or sources. Keep the old sampler's weights exactly (0.9 and 0.1 are not quite 9 and 1), with a 0 "
+            "for each source that you append, and put new ones in stages={position: weights}"
         )
 
     def _changed_length(self, old: int, drawn: int) -> str | None:

@@ -74,8 +74,8 @@ class MixtureOrder(KernelOrder):
     def past(self, drawn: int) -> str:
         return self._history.until(drawn)
 
-    def reconcile(self, saved: Fields, mine: Fields, drawn: int) -> str | None:
-        return self._history.reconcile(saved, mine, drawn)
+    def reconcile(self, saved: Fields, mine: Fields, epoch: int, drawn: int) -> str | None:
+        return self._history.reconcile(saved, mine, epoch, drawn)
 
     @property
     def tables(self) -> tuple[Table, ...]:

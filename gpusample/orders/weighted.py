@@ -9,12 +9,11 @@ import torch
 from gpusample_kernels.spec import MASK64, Span
 
 from ..basics import seeds
+from ..basics.checks import MOST_SORTED
 from ..devices.errors import Unusable
 from ..devices.tables import Table
 from .base import KernelOrder, Kernels, Order, digest
 from .weights import summarise, whole_numbers
-
-MOST_SORTED = 2**31 - 1  # items, in CUDA's sort and unique
 
 
 class AliasOrder(KernelOrder):

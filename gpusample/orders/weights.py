@@ -14,38 +14,45 @@ from ..basics.memory import readable
 from .base import Kernels
 
 
-def _numbers(weights: Any) -> np.ndarray:
+def _array(name: str, weights: Any) -> np.ndarray:
     if isinstance(weights, np.ma.MaskedArray):
         return np.ma.filled(weights.astype(np.float64), np.nan)
     if isinstance(weights, list | tuple) and weights and isinstance(weights[0], torch.Tensor):
-        weights = [readable("weights", torch.as_tensor(weight)).tolist() for weight in weights]
+        weights = [readable(name, torch.as_tensor(weight)).tolist() for weight in weights]
     try:
         array = np.asarray(weights)
     except ValueError:
-        raise ValueError("weights must have one dimension, got rows of different lengths") from None
+        raise ValueError(f"{name} must have one dimension, got rows of different lengths") from None
     if array.dtype == object and array.ndim == 1:
         for i, value in enumerate(array):
             try:
                 math.fabs(value)
             except (TypeError, OverflowError):
-                raise ValueError(f"weights[{i}] is {value!r:.40}: a weight is a finite number") from None
+                raise ValueError(f"{name}[{i}] is {value!r:.40}: it must be a finite number") from None
     elif array.dtype.kind not in "biuf" and not np.can_cast(array.dtype, np.float64):
-        raise TypeError(f"weights must be a sequence of real numbers, got {type(weights).__name__} of {array.dtype}")
+        raise TypeError(f"{name} must be a sequence of real numbers, got {type(weights).__name__} of {array.dtype}")
     return array
+
+
+def as_numbers(name: str, given: Any, most: int) -> np.ndarray | torch.Tensor:
+    """A real number for each of at most that many items. A tensor of fewer than 32 bits becomes float32."""
+    values = readable(name, given) if isinstance(given, torch.Tensor) else _array(name, given)
+    if values.ndim != 1:
+        raise ValueError(f"{name} must have one dimension, got shape {tuple(values.shape)}")
+    checks.integer(f"len({name})", len(values), 1, most)
+    if not isinstance(values, torch.Tensor):
+        memory.require_array(name, values)
+        return values
+    if values.is_complex():
+        raise TypeError(f"{name} must be real numbers, got {values.dtype}")
+    return values.float() if values.element_size() < 4 else values
 
 
 def as_weights(weights: Any) -> torch.Tensor:
     """The same values as a contiguous float32 or float64 tensor, which is only read, and is a view where it can be."""
-    values = readable("weights", weights) if isinstance(weights, torch.Tensor) else _numbers(weights)
-    if values.ndim != 1:
-        raise ValueError(f"weights must have one dimension, got shape {tuple(values.shape)}")
-    checks.integer("len(weights)", len(values), 1, checks.MAX_WEIGHTS)
+    values = as_numbers("weights", weights, checks.MAX_WEIGHTS)
     if isinstance(values, torch.Tensor):
-        if values.is_complex():
-            raise TypeError(f"weights must be real numbers, got {values.dtype}")
-        exact = values.element_size() < 4 or values.dtype is torch.float32
-        return values.to(torch.float32 if exact else torch.float64).contiguous()
-    memory.require_array("weights", values)
+        return (values if values.dtype is torch.float32 else values.double()).contiguous()
     with np.errstate(over="ignore"):  # a long double that is too large is reported as infinite
         array = np.require(values, np.float32 if np.can_cast(values.dtype, np.float32) else np.float64, ["C", "A"])
     if not array.flags.writeable:  # torch has no read-only tensors, and warns

@@ -1,6 +1,7 @@
 """What every sampler offers its users."""
 
 import copy
+import re
 import textwrap
 import types
 from collections.abc import Callable
@@ -40,7 +41,9 @@ def with_common_arguments(documented: Documented) -> Documented:
     """Replaces the line "(common)" of a docstring, so that `help` describes every argument in one place."""
     before, found, after = (documented.__doc__ or "").partition("(common)")
     if found:
-        documented.__doc__ = before + textwrap.indent(_COMMON, before.rpartition("\n")[2]).lstrip() + after
+        own = re.search(r"^ *drop_last: ", before, re.MULTILINE)
+        common = re.sub(r"drop_last: .*\n", "", _COMMON) if own else _COMMON
+        documented.__doc__ = before + textwrap.indent(common, before.rpartition("\n")[2]).lstrip() + after
     return documented
 
 
@@ -215,13 +218,13 @@ class Sampler(Resumable, torch.utils.data.DistributedSampler[int]):
         """This rank's samples of a whole epoch. It moves nothing.
 
         Args:
-            start: How many of them to skip. For a `CustomSampler` of batches, this and `count` count batches.
+            start: How many of them to skip. Where a sampler yields batches, this and `count` count those.
             count: How many to give. By default, all the rest.
             epoch: By default, the current one.
             device: Where they are computed and land. By default, as the sampler's `device` says.
 
         Returns:
-            An int64 vector.
+            An int64 vector. Batches are laid end to end.
         """
         tracers.refuse_recording()
         schedule = self._schedule
@@ -234,7 +237,7 @@ class Sampler(Resumable, torch.utils.data.DistributedSampler[int]):
         target = None if device is None else choice.target_for(device)
         landing = target.device if target else schedule.placement.landing()
         if shard.order.numbered:
-            return pieces.flattened(pieces.objects(schedule, shard, start, count)).to(landing)
+            return pieces.flattened(shard, start, count, target or schedule.target(shard.order), landing)
         out = dispatch.empty(count, torch.int64, landing)
         return dispatch.fill(shard.job, out, target or schedule.target(shard.order), start)
 

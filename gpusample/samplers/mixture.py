@@ -10,6 +10,7 @@ import torch
 from gpusample_kernels.spec import WINDOW
 
 from ..basics import callers, checks, tracers
+from ..basics.text import aligned
 from ..compute import dispatch
 from ..devices.choice import CPU, Device
 from ..orders.base import Order
@@ -55,6 +56,11 @@ def _sources(given: Any) -> tuple[list[int], dict[int, Nested], list[Any]]:
                 )
             continue
         schedule.refresh()
+        if schedule.progress.bookmark().saved() != (0, 0):
+            callers.warn(
+                f"the sampler in sizes[{i}] is not at its start, but a mixture reads it from its start. To add "
+                "sources to a run, it must be a MixtureSampler from the first step, if only of one source"
+            )
         order = schedule.order.source if isinstance(schedule.order, Recut) else schedule.order
         sizes[i] = size = order.dataset_size
         if order.description == f"shuffle size={size} num_samples={size}":  # what a source gets anyway
@@ -67,11 +73,6 @@ def _sources(given: Any) -> tuple[list[int], dict[int, Nested], list[Any]]:
                 "and needs room for all lanes' windows. Use lanes=1 there"
             )
     return checks.sizes_of(sizes), nested, watchers
-
-
-def _aligned(rows: Sequence[tuple[str, ...]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows)
 
 
 def _shares(sizes: list[int], weights: Any, alpha: float | None) -> list[float] | list[int]:
@@ -87,7 +88,7 @@ def _shares(sizes: list[int], weights: Any, alpha: float | None) -> list[float] 
 
 @with_common_arguments
 class MixtureSampler(Sampler):
-    """Indices into sources laid end to end, in exact shares. A source repeats nothing until it is used up.
+    """Indices into sources laid end to end, in exact shares. A plain one repeats nothing until it is used up.
 
     Args:
         sizes: A list of sizes or datasets, or a `ConcatDataset`. In a list, a source may also be a gpusample sampler
@@ -133,6 +134,7 @@ class MixtureSampler(Sampler):
         shares = _shares(lengths_of(sizes, nested), weights, alpha)
         self._mixture = order = MixtureOrder(sizes, shares, length, stages, nested)
         vars(self).setdefault("weights", tuple(shares))  # a subclass may have its own
+        vars(self).setdefault("stages", None if stages is None else dict(stages))
         schedule = Schedule(
             order, Ranks(rank, num_replicas, group), seed=seed, generator=generator, drop_last=drop_last, pad=pad,
             endless=endless, epoch_size=epoch_size, device=device, block_size=block_size,
@@ -177,5 +179,5 @@ class MixtureSampler(Sampler):
                 amount = f"{samples:,.0f}" if samples >= 100 else f"{samples:.3g}"
                 rows.append((name, f"{size:,}", f"{100 * weight / total:.4g}%", amount, f"{samples / (size or 1):.4g}"))
             title = f"samples {stage.start:,} to {end:,}\n" if end else f"from sample {stage.start:,} on\n"
-            tables.append(title * (len(order.stages) > 1) + _aligned(rows))
+            tables.append(title * (len(order.stages) > 1) + aligned(rows))
         return "\n\n".join(tables)

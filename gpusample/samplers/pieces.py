@@ -11,7 +11,7 @@ import torch
 from ..basics import tracers
 from ..compute import dispatch
 from ..devices import streams
-from ..devices.choice import CPU
+from ..devices.choice import CPU, ON_CPU, Target
 from .schedule import Schedule
 from .shard import Shard
 
@@ -28,15 +28,26 @@ def as_indices(items: list[Any]) -> torch.Tensor:
         raise TypeError(f"an array or tensor needs a sampler of integers, and this one gave {other!r:.60}") from None
 
 
-def flattened(items: list[Any]) -> torch.Tensor:
-    """Indices, or batches of them end to end."""
-    return as_indices([index for item in items for index in (item if isinstance(item, list) else [item])])
+def _decoded(schedule: Schedule, shard: Shard, numbers: np.ndarray) -> list[Any]:
+    return shard.decode(numbers, schedule.target(shard.order)) if shard.order.numbered else numbers.tolist()
+
+
+def _numbers(shard: Shard, first: int, count: int, target: Target) -> np.ndarray:
+    return dispatch.fill(shard.job, torch.empty(count, dtype=torch.int64, device=CPU), target, first).numpy()
 
 
 def objects(schedule: Schedule, shard: Shard, first: int, count: int) -> list[Any]:
     """Some of a shard's items, as a loop would get them."""
-    numbers = torch.empty(count, dtype=torch.int64, device=CPU)
-    return shard.decode(dispatch.fill(shard.job, numbers, schedule.target(shard.order), first).numpy())
+    return _decoded(schedule, shard, _numbers(shard, first, count, schedule.target(shard.order)))
+
+
+def flattened(shard: Shard, first: int, count: int, target: Target, landing: torch.device) -> torch.Tensor:
+    """The same as one tensor, with batches end to end."""
+    numbers = _numbers(shard, first, count, target if shard.order.families else ON_CPU)
+    if members := shard.order.members(numbers, shard.epoch):
+        return shard.indices_of(members, target, landing)
+    items = shard.decode(numbers, target)
+    return as_indices([index for item in items for index in (item if isinstance(item, list) else [item])]).to(landing)
 
 
 def _blocks(
@@ -51,7 +62,8 @@ def _index_blocks(
     tracers.refuse_recording()
     if not shard.order.numbered:
         return _blocks(schedule, shard, total, landing, unit)
-    return (as_indices(shard.decode(block.numpy())).to(landing) for block in _blocks(schedule, shard, total, CPU, unit))
+    blocks = _blocks(schedule, shard, total, CPU, unit)
+    return (as_indices(_decoded(schedule, shard, block.numpy())).to(landing) for block in blocks)
 
 
 def of_samples(schedule: Schedule, shard: Shard, total: int | None) -> Iterator[Iterable[Any]]:
@@ -61,12 +73,12 @@ def of_samples(schedule: Schedule, shard: Shard, total: int | None) -> Iterator[
         values = block.numpy()
         for first in range(0, len(values), size):
             if numbered:
-                yield shard.decode(values[first : first + size])
+                yield _decoded(schedule, shard, values[first : first + size])
             else:  # each int is made when asked for, which beats a list. Only a reversed array knows its length
                 yield reversed(array.array("q", values[first : first + size][::-1].tobytes()))
 
 
-def _cut(values: np.ndarray, shard: Shard, size: int, output: Output) -> list[Any]:
+def _cut(values: np.ndarray, schedule: Schedule, shard: Shard, size: int, output: Output) -> list[Any]:
     """Batches are copies: a view would carry its whole block to a worker."""
     starts = range(0, len(values), size)
     if output != "list":
@@ -74,7 +86,7 @@ def _cut(values: np.ndarray, shard: Shard, size: int, output: Output) -> list[An
         return batches if output == "numpy" else [torch.from_numpy(batch) for batch in batches]
     if len(values) % size == 0 and not shard.order.numbered:
         return values.reshape(-1, size).tolist()
-    return [shard.decode(values[first : first + size]) for first in starts]
+    return [_decoded(schedule, shard, values[first : first + size]) for first in starts]
 
 
 def of_batches(
@@ -85,7 +97,7 @@ def of_batches(
     for block in (_blocks if output == "list" else _index_blocks)(schedule, shard, total, CPU, size):
         values = block.numpy()
         while len(values):
-            yield _cut(values[:piece], shard, size, output)
+            yield _cut(values[:piece], schedule, shard, size, output)
             values, piece = values[piece:], max(1, PIECE // size) * size
 
 

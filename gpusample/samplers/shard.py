@@ -1,5 +1,6 @@
 """One rank's part of an epoch."""
 
+import itertools
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -7,8 +8,10 @@ import numpy as np
 import torch
 
 from ..basics.tracers import uncompiled
+from ..compute import dispatch
 from ..compute.dispatch import Job
-from ..orders.base import Kernels, Order
+from ..devices.choice import CPU, Target
+from ..orders.base import Kernels, Members, Order
 
 Remainder = Literal["drop", "pad", "uneven"]  # what becomes of an epoch's end, if the ranks do not divide it
 
@@ -66,6 +69,18 @@ class Shard:
         if out.shape[0]:
             order.fill(kernels, out, self.seed, order.span(self.epoch, position, self.world))
 
+    def indices_of(self, members: Members, target: Target, landing: torch.device) -> torch.Tensor:
+        def write(kernels: Kernels, out: torch.Tensor, first: int) -> None:
+            places = torch.from_numpy(members.places[first : first + len(out)]).to(out.device)
+            out.copy_(members.order.at(kernels, places, self.seed, members.epoch))
+
+        out = torch.empty(len(members.places), dtype=torch.int64, device=landing)
+        return dispatch.fill(Job.of(members.order, write), out, target)
+
     @uncompiled
-    def decode(self, numbers: np.ndarray) -> list[Any]:
-        return self.order.decode(numbers, self.seed, self.epoch)
+    def decode(self, numbers: np.ndarray, target: Target) -> list[Any]:
+        """The items behind what `write` gave. `target` is where to compute any that need kernels."""
+        if (members := self.order.members(numbers, self.epoch)) is None:
+            return self.order.decode(numbers, self.seed, self.epoch)
+        indices = self.indices_of(members, target, CPU).tolist()
+        return [indices[start:end] for start, end in itertools.pairwise([0, *members.ends.tolist()])]

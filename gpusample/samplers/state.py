@@ -45,7 +45,7 @@ def read(
     epoch, position = (checks.integer(f"state[{name!r}]", state[name]) for name in ("epoch", "position"))
     if state["order"] != (description := describe(seed, epoch, position)):
         saved, mine = fields(state["order"]), fields(description)
-        _compare(saved, mine, order.reconcile(saved, mine, epoch * order.length + position))
+        _compare(saved, mine, order.reconcile(saved, mine, epoch, epoch * order.length + position))
     return seed, epoch, position if length is None else checks.integer("state['position']", position, 0, length)
 
 

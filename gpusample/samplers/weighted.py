@@ -1,57 +1,22 @@
 """The weighted sampler."""
 
-from collections.abc import Set
-from numbers import Real
 from typing import Any, Self
 
 import numpy as np
 import torch
 
-from ..basics import callers, checks, memory
+from ..basics import callers, checks
+from ..basics.labels import classes_of
 from ..compute.weights import weighted_order
 from ..devices import choice
 from ..devices.choice import ON_CPU, Device
 from ..orders.base import Order
-from ..orders.weighted import MOST_SORTED, RangeOrder
+from ..orders.weighted import RangeOrder
 from ..orders.weights import as_weights, powers, source_weights
 from .attributes import Fixed
 from .base import Sampler, with_common_arguments
 from .ranks import Ranks
 from .schedule import Schedule
-
-
-def _named_classes(labels: Any) -> tuple[np.ndarray, np.ndarray]:
-    """An array of strings would give every label the room of the longest."""
-    numbers: dict[str, int] = {}
-    classes = np.empty(len(labels), np.int64)
-    for i, label in enumerate(labels):
-        if not isinstance(label, str | bytes | Real) or label != label:
-            raise ValueError(f"labels[{i}] is {label!r:.40}: every item needs a class, with none missing, and only one")
-        classes[i] = numbers.setdefault(str(label), len(numbers))
-    return classes, np.bincount(classes)
-
-
-def _classes(labels: Any) -> tuple[Any, np.ndarray]:
-    """Each label's class, numbered from 0, and the size of each class."""
-    if np.ma.isMaskedArray(labels) and np.ma.is_masked(labels):
-        raise ValueError(f"labels[{np.ma.getmask(labels).argmax()}] is masked: every item needs a class")
-    objects = isinstance(labels, list | tuple) or getattr(labels, "dtype", None) == np.dtype(object)
-    kinds = set(map(type, labels)) if objects else set()
-    if any(issubclass(kind, str | bytes | Set) for kind in kinds) or (kinds == {int} and max(labels) >= 2**63):
-        return _named_classes(labels)
-    values: Any = memory.readable("labels", labels) if isinstance(labels, torch.Tensor) else np.asarray(labels)
-    if values.ndim != 1 or not len(values):
-        raise ValueError(f"labels must have one dimension and not be empty, got shape {tuple(values.shape)}")
-    try:
-        if (missing := values != values).any():
-            raise ValueError(f"labels[{int((missing * 1).argmax())}] is NaN: every item needs a class")
-        if isinstance(values, torch.Tensor):
-            values = values.cpu() if len(values) > MOST_SORTED else values
-            _, classes, counts = values.unique(return_inverse=True, return_counts=True)
-            return classes, counts.cpu().numpy()
-        return np.unique(values, return_inverse=True, return_counts=True)[1:]
-    except TypeError as error:
-        raise TypeError(f"labels must be all numbers or all strings, with none missing: {error}") from None
 
 
 @with_common_arguments
@@ -145,7 +110,7 @@ class WeightedRandomSampler(Sampler):
             >>> 450 < list(sampler).count(999) < 550
             True
         """
-        classes, counts = _classes(labels)
+        classes, counts = classes_of("labels", labels)
         each = torch.from_numpy(powers(counts, checks.real("alpha", alpha) - 1))
         if not replacement and (num_samples is None or num_samples == len(classes)) and alpha != 1 and np.ptp(counts):
             callers.warn(

@@ -29,4 +29,4 @@ class WholeEpoch:
     def __getitem__(self, position: int) -> Any:
         position = range(self._shard.order.length)[position]
         number = self._compute(position, 1) if self._listed is None else self._listed[position : position + 1]
-        return self._shard.decode(number)[0]
+        return self._shard.decode(number, self._schedule.target(self._shard.order))[0]

@@ -1,5 +1,7 @@
 """Accelerate, the Trainer, TRL and sentence-transformers on two ranks."""
 
+import functools
+
 import accelerate
 import datasets
 import pytest
@@ -85,6 +87,11 @@ def check_gather_for_metrics_gives_each_sample_once_and_in_order():
         assert rows(tensors) == list(map(int, objects)) == list(range(n))
     batches = gs.DataLoader(range(9), batch_sampler=gs.CustomSampler([[0, 1], [2, 3], [4, 5]]))
     assert rows(map(accelerator.gather_for_metrics, prepare_loader(accelerator, batches))) == list(range(6))
+    for seed in range(4):  # batches of 1 to 3, of which the last step repeats one
+        grouped = functools.partial(gs.GroupedBatchSampler, [0, 1, 1, 1, 2, 2, 3, 4, 4, 4], 3, together=2, seed=seed)
+        loader = prepare_loader(accelerator, gs.DataLoader(range(10), batch_sampler=grouped()))
+        gathered = [index for batch in loader for index in accelerator.gather_for_metrics(batch.tolist())]
+        assert gathered == grouped(num_replicas=1).indices().tolist()
     stock = accelerator.prepare(torch.utils.data.DataLoader(range(25), 4))
     assert rows(map(accelerator.gather_for_metrics, stock)) == list(range(25))
 
@@ -108,6 +115,8 @@ def check_split_batches_keeps_the_global_batch():
         assert [len(batch) for (batch,) in prepare_loader(accelerator, tensors)] == [4, 4]
     with pytest.raises(ValueError, match="split_batches"):
         prepare_loader(accelerator, gs.DataLoader(range(16), 3))
+    with pytest.raises(ValueError, match="split_batches"):
+        prepare_loader(accelerator, gs.DataLoader(range(2), batch_sampler=gs.GroupedBatchSampler([0, 0], 2, seed=0)))
     arguments = transformers.TrainingArguments("run", accelerator_config={"split_batches": True}, **QUIET)
     trainer = Trainer(torch.nn.Linear(1, 1), arguments, train_dataset=[{"input": [0.0]}] * 32)
     assert [len(batch["input"]) for batch in trainer.get_train_dataloader()] == [4] * 4

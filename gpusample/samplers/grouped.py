@@ -1,0 +1,162 @@
+"""Batches by group, by length or by a budget of tokens."""
+
+from numbers import Integral
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from ..basics import callers, checks, tracers
+from ..basics.text import aligned
+from ..compute import dispatch
+from ..devices.choice import CPU, Device
+from ..orders import buckets
+from ..orders.grouped import GroupedOrder
+from .attributes import argument
+from .base import Sampler, with_common_arguments
+from .ranks import Ranks
+from .schedule import Schedule
+from .shard import Shard
+
+
+@with_common_arguments
+class GroupedBatchSampler(Sampler):
+    """Batches whose items are of one group. Give it to a loader as `batch_sampler=`.
+
+    Every item comes once an epoch, in batches that are made anew each time. Their number never changes. The ranks take
+    whole batches in turn, so `len`, `seek`, `epoch_size`, padding and the state all count batches.
+
+    Args:
+        groups: Each item's group, such as an aspect ratio or a source: numbers, strings, or tuples in a list.
+        batch_size: The items in a batch. Each group's last may be shorter.
+        drop_last: Leave out those short batches, and an epoch's last step if some rank would lack a batch.
+        together: Keep this many like batches next to each other. Make it a multiple of the world size.
+        (common)
+
+    Example:
+        >>> list(gpusample.GroupedBatchSampler(["wide", "tall", "wide", "tall", "wide"], 2, seed=7))
+        [[1, 3], [4], [2, 0]]
+    """
+
+    batch_size, max_tokens, together = argument("batch_size"), argument("max_tokens"), argument("together")
+    drop_last = argument("drop_last", lambda self: self._schedule.drop_last)
+
+    def __init__(
+        self,
+        groups: Any,
+        batch_size: int,
+        drop_last: bool = False,
+        *,
+        together: int = 1,
+        seed: int | None = None,
+        generator: torch.Generator | None = None,
+        rank: int | None = None,
+        num_replicas: int | None = None,
+        group: Any = None,
+        pad: bool = True,
+        endless: bool = False,
+        epoch_size: int | None = None,
+        device: Device | None = "auto",
+        block_size: int | None = None,
+    ) -> None:
+        self.batch_size, self.max_tokens = checks.integer("batch_size", batch_size, 1, buckets.MOST_ITEMS), None
+        self._build(
+            buckets.by_group(groups, self.batch_size), together, Ranks(rank, num_replicas, group), drop_last, seed=seed,
+            generator=generator, pad=pad, endless=endless, epoch_size=epoch_size, device=device, block_size=block_size,
+        )  # fmt: skip
+
+    @classmethod
+    @with_common_arguments
+    def by_length(
+        cls,
+        lengths: Any,
+        batch_size: int | None = None,
+        *,
+        max_tokens: float | None = None,
+        together: int = 1,
+        seed: int | None = None,
+        generator: torch.Generator | None = None,
+        rank: int | None = None,
+        num_replicas: int | None = None,
+        group: Any = None,
+        drop_last: bool = False,
+        pad: bool = True,
+        endless: bool = False,
+        epoch_size: int | None = None,
+        device: Device | None = "auto",
+        block_size: int | None = None,
+    ) -> Self:
+        """Batches of items of like lengths, which need little padding. Give either limit, or both.
+
+        Args:
+            lengths: Each item's length, in tokens, seconds or any other unit.
+            batch_size: The most items in a batch.
+            max_tokens: The most that a batch's size times its longest length may be.
+            drop_last: Leave out an epoch's last step if some rank would lack a batch and, unless there is a
+                `max_tokens`, the one short batch.
+            together: Keep this many like batches next to each other. Make it a multiple of the world size.
+            (common)
+
+        Returns:
+            The sampler.
+
+        Example:
+            >>> sampler = gpusample.GroupedBatchSampler.by_length([8, 2] * 4 + [2] * 4, max_tokens=16, seed=7)
+            >>> sorted(map(len, sampler))
+            [2, 2, 8]
+        """
+        if batch_size is None and max_tokens is None:
+            raise ValueError("by_length needs a limit: give batch_size, max_tokens or both")
+        if max_tokens is not None:
+            max_tokens = int(max_tokens) if isinstance(max_tokens, Integral) else checks.real("max_tokens", max_tokens)
+            if max_tokens <= 0:
+                raise ValueError(f"max_tokens must be above 0, got {max_tokens}")
+        self = cls.__new__(cls)
+        self.batch_size = (
+            None if batch_size is None else checks.integer("batch_size", batch_size, 1, buckets.MOST_ITEMS)
+        )
+        self.max_tokens = max_tokens
+        self._build(
+            buckets.by_length(lengths, self.batch_size, max_tokens), together, Ranks(rank, num_replicas, group),
+            drop_last, seed=seed, generator=generator, pad=pad, endless=endless, epoch_size=epoch_size, device=device,
+            block_size=block_size,
+        )  # fmt: skip
+        return self
+
+    def _build(self, sorted_: buckets.Buckets, together: int, ranks: Ranks, drop_last: bool, **common: Any) -> None:
+        self.together, fixed = checks.integer("together", together, 1), self.max_tokens is None
+        self._grouped = order = GroupedOrder(
+            sorted_, checks.flag("drop_last", drop_last) and fixed, self.together, fixed
+        )
+        if len(lost := np.flatnonzero(order.counts == 0)):
+            callers.warn(
+                f"drop_last=True leaves out {np.diff(sorted_.edges)[lost].sum()} items in every epoch, from item "
+                f"{sorted_.items[sorted_.edges[lost[0]]]} on, because their groups have fewer than batch_size="
+                f"{self.batch_size}. Merge those groups into others, or pass drop_last=False"
+            )
+        Sampler.__init__(self, Schedule(order, ranks, drop_last=drop_last, **common))
+
+    @tracers.uncompiled
+    def summary(self) -> str:
+        """Describe one pass through the items, for all ranks together.
+
+        Returns:
+            The numbers of items and batches, and the batches' sizes. With lengths, also the padded tokens over the real
+            ones and, with `max_tokens`, the real tokens over the budget. Those two are the current epoch's.
+        """
+        order, schedule = self._grouped, self._schedule
+        _, _, places, ends = order.members(np.arange(order.length), 0)
+        sizes, lengths = np.diff(ends, prepend=0), order.buckets.lengths
+        rows = [("items", f"{len(places):,}"), ("groups" if lengths is None else "buckets", f"{len(order.counts):,}")]
+        rows.append(("batches", f"{order.length:,}"))
+        if order.length:
+            rows.append(("batch size", f"{sizes.min():,} to {sizes.max():,}, mean {sizes.mean():,.1f}"))
+        if order.length and lengths is not None:
+            shuffled = torch.empty(len(places), dtype=torch.int64, device=CPU)  # only the last bucket can be cut short
+            dispatch.fill(Shard(order.shuffle, self.seed, None, self.epoch, 0).job, shuffled, schedule.target(order))
+            lengths = lengths[shuffled.numpy()]
+            real, padded = lengths.sum(dtype=np.float64), (sizes * np.maximum.reduceat(lengths, ends - sizes)).sum()
+            rows.append(("padded / real tokens", f"{padded / real if real else 1:.3f}"))
+            if self.max_tokens:
+                rows.append(("real tokens / budget", f"{real / order.length / self.max_tokens:.3f}"))
+        return aligned(rows)
