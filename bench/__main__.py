@@ -9,7 +9,7 @@ import torch
 
 from gpusample.compute.engines import FALLBACK_WARNING
 
-from . import batches, bulk, files, loading, processes, report, storage
+from . import batches, bulk, files, loading, processes, report, steps, storage
 from .harness import CPU, Run
 
 JOBS = {
@@ -17,7 +17,7 @@ JOBS = {
     for job in (
         *(bulk.permutation, bulk.threads, bulk.slices, bulk.weighted, bulk.mixture),
         *(loading.iteration, loading.loaders, loading.edges, loading.starts, loading.resume),
-        *(storage.chunks, storage.stages, batches.lengths),
+        *(storage.chunks, storage.stages, batches.lengths, steps.steps),
         *(processes.cold, processes.memory, files.files, files.tables),
     )
 }

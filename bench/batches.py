@@ -15,7 +15,7 @@ by_length = gs.GroupedBatchSampler.by_length
 
 
 def log_normal(n: int) -> np.ndarray:
-    return np.random.default_rng(0).lognormal(5, 1, n).clip(1, 16_384).astype(np.int64)
+    return np.random.default_rng(0).lognormal(5, 1, n).clip(1, 4096).astype(np.int64)
 
 
 def _theirs(lengths: list[int]) -> Any:
@@ -49,7 +49,7 @@ def _starts(run: Run, device: torch.device, n: int) -> None:
     expected = sampler.indices(state["position"], 1, epoch=3).tolist()
 
     def alike(batch: list[int]) -> bool:
-        return len(set(batch)) == 32 and 2 * min(lengths[i] for i in batch) > max(lengths[i] for i in batch) / 4
+        return len(set(batch)) == 32 and np.median(own := [lengths[i] for i in batch]) < 2 * min(own)
 
     def later() -> list[int]:
         sampler.set_epoch(next(epochs))

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from .samplers.custom import CustomSampler
     from .samplers.grouped import GroupedBatchSampler
     from .samplers.mixture import MixtureSampler
+    from .samplers.priority import PrioritySampler
     from .samplers.subset import SubsetRandomSampler
     from .samplers.uniform import DistributedSampler, RandomSampler, SequentialSampler
     from .samplers.weighted import WeightedRandomSampler
@@ -30,6 +31,7 @@ __all__ = [
     "GroupedBatchSampler",
     "MixtureSampler",
     "Permutation",
+    "PrioritySampler",
     "RandomSampler",
     "Sampler",
     "SequentialSampler",
@@ -52,6 +54,7 @@ _HOMES = {
     "GroupedBatchSampler": "samplers.grouped",
     "MixtureSampler": "samplers.mixture",
     "Permutation": "functions.permutation",
+    "PrioritySampler": "samplers.priority",
     "RandomSampler": "samplers.uniform",
     "Sampler": "samplers.base",
     "SequentialSampler": "samplers.uniform",

@@ -9,6 +9,7 @@ import hashlib
 import itertools
 import json
 import math
+import operator
 import struct
 from fractions import Fraction
 from pathlib import Path
@@ -170,13 +171,13 @@ def exponential(a):
     return halvings * 0.6931471805599453 - s * series
 
 
-def race(seed, weights):
+def race(seed, weights, purpose="race"):
     orders = {}
 
     def race_key(epoch, i):
         x = max(1, bits_of(weights[i]) >> 52)
         m = Fraction(weights[i]) * Fraction(2) ** (1075 - x)
-        return bits_of(exponential(philox(key("race", seed), i, epoch)[0]) / float(m)) // 2 - x * 2**51, i
+        return bits_of(exponential(philox(key(purpose, seed), i, epoch)[0]) / float(m)) // 2 - x * 2**51, i
 
     def index(epoch, position):
         if epoch not in orders:
@@ -184,6 +185,43 @@ def race(seed, weights):
         return orders[epoch][position][1]
 
     return index
+
+
+def sum_tree(leaves):
+    """Its levels, from the leaves up."""
+    levels = [[float(leaf) for leaf in leaves]]
+    while len(levels) == 1 or len(levels[-1]) > 1:
+        levels.append([functools.reduce(operator.add, levels[-1][i : i + 8]) for i in range(0, len(levels[-1]), 8)])
+    return levels
+
+
+def descend(levels, a):
+    scale = 2.0**500 if levels[-1][0] < 2.0**-500 else 1.0
+    node, target = 0, (a >> 12) / 2**52 * (levels[-1][0] * scale)
+    for level in reversed(levels[:-1]):
+        children = [value * scale for value in level[8 * node : 8 * node + 8]]
+        before = list(itertools.accumulate(children, initial=0.0))
+        child = max(c for c, value in enumerate(children) if value and before[c] <= target)
+        node, target = 8 * node + child, target - before[child]
+    return node
+
+
+def row_draws(seed, matrix, count, replacement):
+    def draws(row, weights):
+        tree = sum_tree(weights)
+        drawn = [descend(tree, philox(key("row sums", seed), j, row)[0]) for j in range(count if replacement else 1)]
+        if not replacement:
+            racer = race(seed, [w * (i != drawn[0]) for i, w in enumerate(weights)], "row race")
+            drawn += [racer(row, place) for place in range(count - 1)]
+        return drawn
+
+    return [draws(row, weights) for row, weights in enumerate(matrix)]
+
+
+def priority_draws(seed, priorities, start, count):
+    tree = sum_tree(priorities)
+    drawn = [descend(tree, philox(key("priorities", seed), j, 0)[0]) for j in range(start, start + count)]
+    return drawn, [tree[0][i] / tree[-1][0] for i in drawn]
 
 
 def dealer(seed, weights):
@@ -206,7 +244,7 @@ def dealer(seed, weights):
         k, r = divmod(p * s, t)
         return k + (r >= s and r > word(word(key("tree", seed), node), k) * t // B64)
 
-    def descend(p):
+    def deal(p):
         node = 1
         while node < m:
             light, before = lighter(node), count(node, p)
@@ -220,7 +258,7 @@ def dealer(seed, weights):
             reached[lighter(node) ^ 1] = reached[node] - reached[lighter(node)]
         return [reached[m + sources.index(j)] if j in sources else 0 for j in range(len(weights))]
 
-    return descend, counts
+    return deal, counts
 
 
 def stages_in_effect(weights, length, stages):
@@ -250,8 +288,8 @@ def mixture(seed, sizes, weights, length, stages=(), nested=None):
             + 1024 * window
             + feistel(min(1024, length - 1024 * window), k, word(word(k, epoch), window), x)
         )
-        *earlier, (start, shift, descend, counts) = [stage for stage in plan if stage[0] <= d]
-        j, p = descend(d + shift)
+        *earlier, (start, shift, deal, counts) = [stage for stage in plan if stage[0] <= d]
+        j, p = deal(d + shift)
         p -= counts(start + shift)[j]
         for (begin, shift, _, counts), (end, *_) in zip(earlier, plan[1:], strict=False):
             p += counts(end + shift)[j] - counts(begin + shift)[j]
@@ -384,6 +422,21 @@ def answer(family, case):
         buckets = group_buckets(values, size) if case["by"] == "group" else length_buckets(values, size, budget)
         length, order = grouped(seed, buckets, case["together"], case["whole"])
         indices = [x for batch in read(order, length, epoch, start, step, count) for x in (len(batch), *batch)]
+    elif family == "row_draws":
+        weights, size = weights_of(case), case["size"]
+        matrix = [weights[first : first + size] for first in range(0, len(weights), size)]
+        indices = [index for row in row_draws(seed, matrix, count, case["replacement"]) for index in row]
+        indices += [bits_of(sum_tree(row)[-1][0]) for row in matrix]
+    elif family == "priority_updates":
+        given = {i * i % case["modulus"]: weight for i, weight in enumerate(weights_of(case))}
+        bad = [i for i in range(len(weights_of(case))) if i * i % case["modulus"] >= case["size"]]
+        tree = sum_tree(0 if bad else given.get(slot, 0) for slot in range(case["size"]))
+        indices = [bits_of(x) for level in tree for x in level]
+        indices += [0, 1, bad[0], bad[0] ** 2 % case["modulus"]] if bad else [0] * 4
+    elif family == "priorities":
+        found["tree"] = [x for level in sum_tree(weights_of(case)) for x in level]
+        drawn, shares = priority_draws(seed, weights_of(case), start, count)
+        indices = [*drawn, *map(bits_of, shares), start + count, 0, 0, 0]
     elif family == "permutation":
         indices = read(sliced(seed, **case["slice"]), case["slice"]["length"], epoch, start, step, count)
     else:

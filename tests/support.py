@@ -131,5 +131,14 @@ def no_sync():
         torch.cuda.set_sync_debug_mode("default")
 
 
+def counted(work):
+    """The launches, copies and host waits of some work, after its self-check."""
+    cudasim = pytest.importorskip("cudasim", reason="needs a CUDA simulator to count")
+    work()
+    before = cudasim.statistics()
+    work()
+    return tuple(cudasim.statistics()[name] - before[name] for name in ("launches", "copies", "syncs"))
+
+
 # For a file whose tests all need CUDA, and must not pass by falling back.
 ON_GPU = [pytest.mark.gpu, pytest.mark.filterwarnings("error:gpusample computes")]

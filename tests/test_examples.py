@@ -25,3 +25,8 @@ def test_batches_by_length_train_with_less_padding():
     report = python(ROOT / "examples/by_length.py", "--functions", 200).stdout
     waste, losses = (list(map(float, re.findall(name + r" ([\d.]+)", report))) for name in ("real", "loss"))
     assert max(waste[1:]) < 1.5 < waste[0] and max(losses) < 4
+
+
+def test_prioritised_replay_learns_the_values():
+    report = python(ROOT / "examples/replay.py", "--device", "cpu").stdout
+    assert float(re.search(r"within ([\d.]+)", report)[1]) < 0.05

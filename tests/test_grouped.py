@@ -84,6 +84,8 @@ def test_what_holds_the_values_and_what_groups_are_called_change_nothing():
     pandas, codes = pytest.importorskip("pandas"), [-ord(name) for name in GROUPS]
     groups = [np.array(GROUPS), pandas.Series(GROUPS, index=range(300, 0, -1)), pandas.Categorical(GROUPS), codes]
     groups += [torch.tensor(codes), np.array(codes) / 7, [(code, "x") for code in codes]]
+    pairs = torch.tensor([[1, code] for code in codes])
+    groups += [pairs, list(pairs), list(map(tuple, pairs)), pandas.DataFrame(pairs.numpy())]
     assert all(list(GroupedBatchSampler(one, 8, seed=1)) == list(KINDS["groups"]()) for one in groups)
     lengths = [
         LENGTHS.tolist(),
@@ -126,6 +128,11 @@ def test_drop_last_gives_whole_batches_and_drops_other_items_each_epoch(kind):
     sampler = KINDS[kind](drop_last=True)
     batches = [batch for _ in range(12) for batch in sampler]
     assert set(map(len, batches)) == {8} and len(set(flat(batches))) == 300
+
+
+def test_lengths_given_as_groups_warn():
+    with pytest.warns(UserWarning, match="300 different values for 300 items.*by_length"):
+        GroupedBatchSampler(RANDOM.random(300), 8)
 
 
 def test_a_group_that_drop_last_would_never_draw_warns():
@@ -252,6 +259,7 @@ def test_it_serves_torchs_loader_and_a_wrapper():
         (r"groups\[1\] is None", lambda: GroupedBatchSampler(["a", None], 1)),
         (r"groups\[1\] is NaN", lambda: GroupedBatchSampler([1, math.nan], 1)),
         ("groups must be all numbers or all strings", lambda: GroupedBatchSampler([1, None], 1)),
+        (r"groups\[1\] is \(2, nan\)", lambda: GroupedBatchSampler([(1, 1), (2, math.nan)], 1)),
         ("groups must be a list", lambda: GroupedBatchSampler({"a": [0]}, 1)),
         ("pass it as batch_sampler=", lambda: gs.DataLoader(range(1), sampler=by_length([1], 1))),
         ("Make a new one with batch_size=", lambda: setattr(by_length([1], 1), "batch_size", 2)),

@@ -277,3 +277,14 @@ def test_grouped_batches_resume_from_every_step(tmp_path, kind):
     assert whole == [*(both := sampler()), *both]
     for step, path in checkpoints(tmp_path / "whole"):
         assert fit(tmp_path / "later", kind(range(11), batch_sampler=sampler()), path, max_epochs=2) == whole[step:]
+
+
+@pytest.mark.parametrize("limit", [{"batch_size": 3}, {"max_tokens": 20}])
+def test_grouped_batches_serve_predictions(limit):
+    class Predictor(Task):
+        def predict_step(self, batch):
+            return batch.tolist()
+
+    sampler, twin = (gs.GroupedBatchSampler.by_length(range(11), seed=1, **limit) for _ in range(2))
+    trainer = lightning.Trainer(callbacks=[integration.SamplerCallback()], **QUIET)
+    assert trainer.predict(Predictor(), gs.DataLoader(range(11), batch_sampler=sampler)) == list(twin)

@@ -18,6 +18,8 @@ CALLS = {
     "randperm out": lambda x, seed: gs.randperm(x.shape[0], seed=seed, out=torch.empty_like(x)),
     "multinomial": lambda x, seed: gs.multinomial(x + 1, x.shape[0] // 2, seed=seed, dtype=torch.int32),
     "with replacement": lambda x, seed: gs.multinomial(x, 40, True, seed=seed),
+    "rows": lambda x, seed: gs.randperm(x.shape[0], rows=x.shape[0] // 9, count=7, seed=seed),
+    "matrix": lambda x, seed: gs.multinomial((x + 1).repeat(3, 1), 9, seed=seed),
     "shuffle_slice": lambda x, seed: gs.shuffle_slice(x, 1, 2, seed=seed),
 }
 PERMUTATION = {

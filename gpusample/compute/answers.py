@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from gpusample_kernels.spec import Span, Summary
+from gpusample_kernels.spec import Span, Summary, tree_size
 
 from ..basics import seeds
 from ..devices.choice import CPU
@@ -69,6 +69,28 @@ def _from_weights(kernels: Kernels, device: torch.device, section: str, case: Ca
     return kernels.race(weights, Summary(*case["summary"]), key, case["epoch"], case["count"]).tolist()
 
 
+def _from_sums(kernels: Kernels, device: torch.device, section: str, case: Case, variant: Variant) -> list[int]:
+    """Floats count as their bits."""
+    size, status = case["size"], torch.tensor([case.get("start", 0), 0, 0, 0], device=device)
+    if section == "row_draws":
+        keys = seeds.key(b"row sums", case["seed"]), seeds.key(b"row race", case["seed"])
+        weights = _weights(case, variant, device).view(-1, size)
+        results = kernels.row_draws(weights, case["count"], case["replacement"], *keys)
+    elif section == "priority_updates":
+        weights = _weights(case, variant, device)
+        slots = torch.arange(len(weights), device=CPU) ** 2 % case["modulus"]
+        results = torch.zeros(size + tree_size(size), dtype=torch.float64, device=device), status
+        kernels.update_priorities(*results, size, (variant.positions or Layout()).holding(slots, device), weights)
+    else:
+        tree, out = (
+            torch.tensor(case["tree"], dtype=torch.float64, device=device),
+            variant.out.empty(case["count"], device),
+        )
+        results = out, tree.new_empty(len(out)), status
+        kernels.priority_draws(*results[:2], tree, status, size, seeds.key(b"priorities", case["seed"]))
+    return [bits for result in results for bits in result.cpu().view(torch.int64).flatten().tolist()]
+
+
 def _shuffled_rows(kernels: Kernels, device: torch.device, case: Case, variant: Variant) -> list[int]:
     """Row i holds i, i + 1, ..., wrapping round. A row that does not arrive whole counts as -1."""
     dtype, width = variant.out.dtype, variant.columns + 2
@@ -114,6 +136,8 @@ def compute(kernels: Kernels, device: torch.device, section: str, case: Case, va
     """What a variant of the kernels gives for a case."""
     if section in ("summary", "alias_table", "winners"):
         return _from_weights(kernels, device, section, case, variant)
+    if section in ("row_draws", "priority_updates", "priorities"):
+        return _from_sums(kernels, device, section, case, variant)
     if section == "rows":
         return _shuffled_rows(kernels, device, case, variant)
     count, start, step, seed, epoch = (case[name] for name in ("count", "start", "step", "seed", "epoch"))

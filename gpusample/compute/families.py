@@ -1,12 +1,12 @@
 """The families of kernels. The self-check, `gpusample doctor` and the compile test all read this list."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from gpusample_kernels.spec import Span
+from gpusample_kernels.spec import Span, tree_size
 
 from ..orders.base import Kernels, Order
 from ..orders.chunks import ChunkOrder
@@ -17,7 +17,7 @@ from ..orders.weighted import AliasOrder, RaceOrder, RangeOrder
 SEED = 7
 SIZES, SHARES = [10**12, 1000, 1], [0.5, 0.3, 0.2]
 
-Write = Callable[..., None]  # write(out, first): a result's items from `first` on
+Write = Callable[..., Any]  # write(out, first): a result's items from `first` on
 
 
 class Family(NamedTuple):
@@ -47,6 +47,22 @@ def _rows(kernels: Kernels, weights: torch.Tensor) -> Write:
     return lambda out, first: kernels.shuffle_rows(out[:, None], rows, net, first)
 
 
+def _slices_of(drawn: torch.Tensor) -> Write:
+    return lambda out, first: out.copy_(drawn[first : first + len(out)])
+
+
+def _priorities(kernels: Kernels, weights: torch.Tensor) -> Write:
+    size, drawn = len(weights), torch.arange(len(weights), device=weights.device)
+    tree, status = weights.new_zeros(size + tree_size(size), dtype=torch.float64), drawn.new_zeros(4)
+    kernels.update_priorities(tree, status, size, drawn, weights)
+    kernels.priority_draws(drawn, tree.new_empty(size), tree, status, size, SEED)
+    return _slices_of(drawn)
+
+
+def _with_replacement(weights: torch.Tensor) -> torch.Tensor:
+    return torch.multinomial(weights, len(weights), replacement=True)
+
+
 def _randperm(weights: torch.Tensor) -> torch.Tensor:
     return torch.randperm(len(weights), device=weights.device)
 
@@ -64,7 +80,7 @@ FAMILIES = {
         {"summarise": "summary", "alias_table": "alias_table", "alias_draws": "alias_draws"},
         _epoch_of(AliasOrder),
         "torch.multinomial",
-        lambda weights: torch.multinomial(weights, len(weights), replacement=True),
+        _with_replacement,
     ),
     "ranges": Family(
         {"range_draws": "ranges"},
@@ -89,5 +105,17 @@ FAMILIES = {
         _epoch_of(lambda kernels, weights, count: ChunkOrder(np.diff(np.arange(101) * count // 100), 8, 8)),
         "torch.randperm",
         _randperm,
+    ),
+    "row_draws": Family(
+        {"row_draws": "row_draws"},
+        lambda kernels, weights: _slices_of(kernels.row_draws(weights[None], len(weights), True, SEED, SEED)[0][0]),
+        "torch.multinomial",
+        _with_replacement,
+    ),
+    "priorities": Family(
+        {"update_priorities": "priority_updates", "priority_draws": "priorities"},
+        _priorities,
+        "torch.multinomial",
+        _with_replacement,
     ),
 }

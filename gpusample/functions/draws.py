@@ -4,19 +4,17 @@ from typing import Any
 
 import torch
 
-from gpusample_kernels.spec import Span
-
 from ..basics import checks, memory, seeds, tracers
 from ..compute import dispatch
 from ..compute.dispatch import Job
 from ..compute.engines import Engine
-from ..compute.weights import weighted_order
+from ..compute.weights import draws_by_row, weighted_order
 from ..devices.choice import Device, Target
-from ..orders.base import Kernels
-from ..orders.permutation import network
+from ..orders.base import Order
+from ..orders.permutation import SliceOrder, network
 from ..orders.weights import as_weights
 from . import operators
-from .permutation import permutation_job, traced_block
+from .permutation import permutation_job
 from .results import destination, fill, refuse_unseeded_capture
 
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -25,6 +23,8 @@ _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 def randperm(
     n: int,
     *,
+    rows: int | None = None,
+    count: int | None = None,
     seed: int | None = None,
     generator: torch.Generator | None = None,
     device: Device | None = None,
@@ -38,6 +38,8 @@ def randperm(
 
     Args:
         n: The number of items.
+        rows: Give a matrix of this many independent permutations. Row i is `Permutation(n, seed, epoch=i)`.
+        count: Give only the first so many indices of each. The time follows the result's size, whatever n is.
         seed: An integer from 0 to 2^64 - 1. It gives the same result on every device and in every release.
         generator: Gives the seed, and is advanced. With neither, torch's global generator does.
         device: Where it is computed and lands. By default that of `out` or `generator`, else torch's default.
@@ -48,11 +50,14 @@ def randperm(
         pin_memory: Put the result in pinned host memory, wherever it is computed.
 
     Returns:
-        A vector of the n indices.
+        A vector of the indices, or with `rows` a matrix.
 
     Example:
         >>> gpusample.randperm(5, seed=7)
         tensor([1, 0, 2, 4, 3])
+        >>> gpusample.randperm(5, rows=2, count=3, seed=7)
+        tensor([[1, 0, 2],
+                [2, 3, 4]])
     """
     if layout is not torch.strided and layout is not None:
         raise ValueError(f"layout must be torch.strided, got {layout}")
@@ -60,19 +65,50 @@ def randperm(
         (kind := getattr(out, "dtype", dtype) or torch.int64).is_floating_point or kind.is_complex
     ):
         raise TypeError(f"requires_grad=True needs a floating dtype, got {kind}")
-    hint = None if generator is None else getattr(generator, "device", None)
     if tracers.active():
-        n = operators.whole(n)
-        drawn = traced_block(
-            *operators.seed_of(seed, generator), n, 0, 0, n, 1, *operators.placing(device, dtype, out, hint)
-        )
+        hint = None if generator is None else getattr(generator, "device", None)
+        n, place = operators.whole(n), operators.placing(device, dtype, out, hint)
+        rows, count = None if rows is None else operators.whole(rows), n if count is None else operators.whole(count)
+        drawn = _traced_randperm(*operators.seed_of(seed, generator), n, rows, count, *place)
         out = operators.delivered(drawn.cpu().pin_memory() if pin_memory else drawn, out)
     else:
-        n, seed = checks.integer("n", n), seeds.check(seed, generator)
-        out, target = destination(n, n, device, dtype, out, hint, pin_memory)
-        refuse_unseeded_capture(out, seed)
-        fill(permutation_job(n, seeds.resolve(None, generator) if seed is None else seed), out, target)
+        out = _randperm(seed, n, rows, count, dtype, device, generator, out, pin_memory)
     return out.requires_grad_() if requires_grad else out
+
+
+def _randperm(
+    seed: int | None,
+    n: int,
+    rows: int | None,
+    count: int | None,
+    dtype: torch.dtype | None,
+    device: Device | None,
+    generator: torch.Generator | None = None,
+    out: torch.Tensor | None = None,
+    pinned: bool = False,
+) -> torch.Tensor:
+    n, seed = checks.integer("n", n), seeds.check(seed, generator)
+    count = n if count is None else checks.integer("count", count, 0, n)
+    shape = (count,) if rows is None else (checks.integer("rows", rows, 0, checks.MAX_ITEMS // (count or 1)), count)
+    out, target = destination(shape, n, device, dtype, out, getattr(generator, "device", None), pinned)
+    refuse_unseeded_capture(out, seed)
+    seed = seeds.resolve(None, generator) if seed is None else seed
+    return fill(permutation_job(n, seed) if rows is None else _epochs(SliceOrder("", count, n, n), seed), out, target)
+
+
+def _epochs(order: Order, seed: int) -> Job:
+    """An order's epochs, end to end."""
+    return Job.of(order, lambda kernels, out, first: order.fill(kernels, out, seed, order.span(0, first, 1)))
+
+
+_traced_randperm = operators.operator(
+    "randperm",
+    "SymInt n, SymInt? rows, SymInt count, ScalarType dtype, str device",
+    _randperm,
+    lambda n, rows, count, dtype, device: torch.empty(
+        (count,) if rows is None else (rows, count), dtype=dtype, device=device
+    ),
+)
 
 
 def multinomial(
@@ -90,7 +126,8 @@ def multinomial(
     """Indices drawn in proportion to weights, the same on every device.
 
     Args:
-        weights: Up to 2^31 finite numbers, none negative: a list, an array, a pandas column or a tensor.
+        weights: Up to 2^31 finite numbers, none negative: a list, an array, a pandas column or a tensor. Of a
+            matrix, each row is drawn from on its own.
         num_samples: How many to draw. The first k do not depend on it.
         replacement: Whether an index may be drawn again.
         input: torch's name for `weights`.
@@ -101,11 +138,14 @@ def multinomial(
         out: The tensor to resize and fill.
 
     Returns:
-        A vector of the indices, in the order drawn.
+        The indices in the order drawn: a vector, or for a matrix one row for each of its rows.
 
     Example:
         >>> sorted(gpusample.multinomial([0.1, 0.0, 0.9], 2, seed=7).tolist())
         [0, 2]
+        >>> gpusample.multinomial([[0, 1, 0], [0, 0, 5]], 1)
+        tensor([[1],
+                [2]])
     """
     if (weights is None) == (input is None):
         raise TypeError("multinomial needs the weights once: as its first argument, as weights= or as input=")
@@ -131,23 +171,23 @@ def _multinomial(
     seed = seeds.check(seed, generator)
     count, replacement = checks.integer("num_samples", num_samples), checks.flag("replacement", replacement)
     hint = weights.device if isinstance(weights, torch.Tensor) else getattr(generator, "device", None)
-    values = as_weights(weights)
-    out, target = destination(count, len(values), device, dtype, out, hint)
+    values = as_weights(weights, matrix=True)
+    out, target = destination((*values.shape[:-1], count), values.shape[-1], device, dtype, out, hint)
     refuse_unseeded_capture(out, seed)
+    if values.ndim == 2:
+        seed = seeds.resolve(None, generator) if seed is None else seed
+        return out.copy_(draws_by_row(values, count, replacement, seed, target)) if len(values) else out
     order = weighted_order(values, replacement, count, target)
-    seed = seeds.resolve(seed, generator)
-
-    def write(kernels: Kernels, out: torch.Tensor, first: int) -> None:
-        order.fill(kernels, out, seed, Span(0, first, 1, count))
-
-    return fill(Job.of(order, write), out, target)
+    return fill(_epochs(order, seeds.resolve(None, generator) if seed is None else seed), out, target)
 
 
 _traced_multinomial = operators.operator(
     "multinomial",
     "Tensor weights, SymInt count, bool replacement, ScalarType dtype, str device",
     _multinomial,
-    lambda weights, count, replacement, dtype, device: torch.empty(count, dtype=dtype, device=device),
+    lambda weights, count, replacement, dtype, device: torch.empty(
+        (*weights.shape[:-1], count), dtype=dtype, device=device
+    ),
 )
 
 

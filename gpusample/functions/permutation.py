@@ -103,7 +103,7 @@ class Permutation:
             *map(operators.whole, (start, count, step)),
             *operators.placing(device, dtype, out),
         )
-        return operators.delivered(traced_block(*operators.seed_of(self.seed, None), *arguments), out)
+        return operators.delivered(_traced_block(*operators.seed_of(self.seed, None), *arguments), out)
 
     def _block(
         self,
@@ -123,7 +123,7 @@ class Permutation:
         if isinstance(out, torch.Tensor) and out.numel() and out.shape != (count,):
             raise ValueError(f"out must be empty or hold {count} elements in one dimension, got {out.shape}")
         job = permutation_job(self.n, self.seed, self.epoch, start, step)
-        return fill(job, *destination(count, self.n, device, dtype, out))
+        return fill(job, *destination((count,), self.n, device, dtype, out))
 
     def take(self, positions: torch.Tensor) -> torch.Tensor:
         """The indices at any positions.
@@ -176,7 +176,7 @@ class Permutation:
         return dispatch.run(("lookup",), Target(flat.device), look_up).to(flat.device).view(values.shape)
 
 
-traced_block = operators.operator(
+_traced_block = operators.operator(
     "permutation_block",
     "SymInt n, SymInt epoch, SymInt start, SymInt count, SymInt step, ScalarType dtype, str device",
     lambda seed, n, epoch, *rest: Permutation(n, seed, epoch=epoch)._block(*rest),

@@ -1,5 +1,7 @@
 """Where a function's result is computed and lands."""
 
+import math
+
 import torch
 
 from ..basics import checks, memory
@@ -12,7 +14,7 @@ _WRITTEN = (torch.int64, torch.int32)  # by the kernels
 
 
 def destination(
-    count: int,
+    shape: tuple[int, ...],
     bound: int,
     device: Device | None,
     dtype: torch.dtype | None,
@@ -20,23 +22,25 @@ def destination(
     hint: torch.device | None = None,
     pinned: bool = False,
 ) -> tuple[torch.Tensor, Target]:
-    """The tensor for `count` indices below `bound`, and where to compute them, by torch's rules."""
-    dtype = checks.index_dtype(dtype, out, bound)
+    """The tensor for indices below `bound`, and where to compute them, by torch's rules."""
+    count, dtype = math.prod(shape), checks.index_dtype(dtype, out, bound)
     target = None if device is None else choice.target_for(device)
     if out is not None:
         memory.require("out", out, write=True)
         torch.autograd.graph.increment_version(out)  # or autograd would use the new indices as if they were the old
     if out is None and pinned:
-        out = torch.empty(count, dtype=dtype, device=choice.CPU, pin_memory=True)
+        out = torch.empty(shape, dtype=dtype, device=choice.CPU, pin_memory=True)
     elif out is None:
         out = dispatch.empty(count, dtype, target.device if target else hint)
+        if shape[1:]:
+            out.resize_(shape)
     elif pinned and not out.is_pinned():
         raise ValueError("got pin_memory=True and an out that is not pinned: give only one")
-    elif out.shape != (count,):
+    elif out.shape != shape:
         if out.untyped_storage().nbytes() < (out.storage_offset() + count) * out.itemsize:
             _require_resizable(out, count)
-        out.resize_(count)
-    elif count > 1 and out.stride(0) == 0:
+        out.resize_(shape)
+    elif count > 1 and any(size > 1 and not stride for size, stride in zip(shape, out.stride(), strict=True)):
         raise ValueError(f"out must hold {count} separate elements, and is an expanded view of one")
     return out, target or Target(out.device)
 
@@ -49,6 +53,10 @@ def _require_resizable(out: torch.Tensor, count: int) -> None:
 
 def fill(job: Job, out: torch.Tensor, target: Target) -> torch.Tensor:
     """Compute into a result of any dtype."""
+    if out.ndim > 1:
+        whole = out if out.is_contiguous() else torch.empty(out.shape, dtype=out.dtype, device=out.device)
+        fill(job, whole.view(-1), target)
+        return out if whole is out else out.copy_(whole)
     if out.dtype in _WRITTEN:
         return dispatch.fill(job, out, target)
     for first in range(0, len(out), dispatch.BULK_BLOCK):

@@ -1,7 +1,6 @@
 """A gpusample loader under Hugging Face Accelerate."""
 
 import functools
-import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,7 +10,6 @@ from accelerate.utils import gather_object, recursively_apply, send_to_device
 
 from ..loaders.data import DataLoader
 from ..loaders.tensor import TensorLoader
-from ..samplers.base import Sampler
 from ..samplers.reader import Reader, Step
 from ..samplers.schedule import schedule_of
 from ..samplers.trainers import model_parallel_size
@@ -108,28 +106,46 @@ def _real_rows(gathered: Any, step: Step, processes: int) -> Any:
     """Of every process's rows, one rank after another, those that are no padding, in the order of the sequence."""
     each, extra = divmod(len(gathered), processes)
     apart = each * (processes // step.world)  # model-parallel neighbours have the same rows
-    if extra or not (step.size is None or each == step.size):
+    if extra or each != step.size:
         return gathered  # they are not one for each sample
-    if step.size is None:
-        rows = [rank * apart + row for rank in range(step.real) for row in range(each)]
-    else:
-        rows = [place % step.world * apart + place // step.world for place in range(step.real)]
+    rows = [place % step.world * apart + place // step.world for place in range(step.real)]
     return gathered[rows] if isinstance(gathered, torch.Tensor) else [gathered[row] for row in rows]
 
 
-def _gather_for_metrics(accelerator: Accelerator, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    gathered, active = stock(*args, **kwargs), accelerator.gradient_state.active_dataloader
-    if not isinstance(active, _PreparedIterator) or accelerator.num_processes == 1:
-        return gathered
-    if (step := active.step).world != data_parallel(accelerator)[1]:
-        return gathered
+def _real_batches(accelerator: Accelerator, step: Step, given: Any, as_objects: bool) -> Any:
+    """The rows of each whole batch of a step that is no padding. The ranks' batches may differ in size."""
+    owners = range(0, accelerator.num_processes, accelerator.num_processes // step.world)[: step.real]
+
+    def rows_of(tensor: torch.Tensor) -> torch.Tensor:
+        tensor = torch.atleast_1d(tensor)
+        sizes = accelerator.gather(torch.tensor([len(tensor)], device=tensor.device)).tolist()
+        parts = accelerator.gather(accelerator.pad_across_processes(tensor)).split(max(sizes))
+        return torch.cat([parts[owner][: sizes[owner]] for owner in owners])
+
+    try:
+        recursively_apply(lambda tensor: tensor, given, error_on_other_type=True)
+    except TypeError:
+        as_objects = True
+    if not as_objects:
+        return recursively_apply(rows_of, given)
+    parts = gather_object([list(given)])
+    return [row for owner in owners for row in parts[owner]]
+
+
+def _gather_for_metrics(
+    accelerator: Accelerator, stock: Callable[..., Any], input_data: Any, use_gather_object: bool = False
+) -> Any:
+    active = accelerator.gradient_state.active_dataloader
+    step = active.step if isinstance(active, _PreparedIterator) and accelerator.num_processes > 1 else None
+    if step is None or step.world != data_parallel(accelerator)[1]:
+        return stock(input_data, use_gather_object)
+    if step.size is None:
+        return _real_batches(accelerator, step, input_data, use_gather_object)
+    gathered = stock(input_data, use_gather_object)
     trim = functools.partial(_real_rows, step=step, processes=accelerator.num_processes)
-    given = kwargs["input_data"] if "input_data" in kwargs else args[0]
-    of_objects = isinstance(gathered, list) and len(gathered) != len(given)  # tensors keep their container's length
-    if of_objects and step.size is None:  # whole batches, whose sizes may differ
-        ends = list(itertools.accumulate(gather_object([len(given)]), initial=0))
-        owners = range(0, len(ends) - 1, (len(ends) - 1) // step.world)[: step.real]
-        return [row for owner in owners for row in gathered[ends[owner] : ends[owner + 1]]]
+    of_objects = isinstance(gathered, list) and len(gathered) != len(
+        input_data
+    )  # tensors keep their container's length
     return trim(gathered) if of_objects else recursively_apply(trim, gathered)
 
 
@@ -158,7 +174,7 @@ def prepare_loader(accelerator: Accelerator, loader: DataLoader[Any] | TensorLoa
     if accelerator.split_batches and (world := schedule.ranks.resolve()[1]) > 1:
         batches: Any = loader.batch_sampler or loader.sampler if isinstance(loader, DataLoader) else loader
         whole = vars(batches).setdefault("_unsplit", getattr(batches, "batch_size", None))  # if prepared again
-        batches.batch_size = split_batch(None if isinstance(batches, Sampler) else whole, world)
+        batches.batch_size = split_batch(whole, world)
     if "gather_for_metrics" not in vars(accelerator):
         accelerator.gather_for_metrics = functools.partial(
             _gather_for_metrics, accelerator, accelerator.gather_for_metrics

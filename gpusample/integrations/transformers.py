@@ -81,11 +81,14 @@ class GpusampleState(transformers.TrainerCallback, ExportableState):
         except OtherSequence as error:
             if "kind" in error.fields and saved["sampler"]["order"].startswith("shuffle"):
                 error.add_note("To go on with its shuffle, pass train_sampler=gpusample.RandomSampler(dataset, seed=0)")
+            if "batches" in error.fields:
+                error.add_note("Batches by length need the same batch size on a rank, and ranks * accumulation")
             raise
         if saved["global_batch"] != self.global_batch:
             raise ValueError(
-                f"the checkpoint has {saved['global_batch']} samples a step and this run has {self.global_batch}. The "
-                "Trainer counts steps, so keep ranks * batch size * gradient_accumulation_steps the same"
+                f"the checkpoint has {saved['global_batch']} {'samples' if loader.batch_size else 'batches'} a step and "
+                f"this run has {self.global_batch}. The Trainer counts steps, so keep ranks * batch size * "
+                "gradient_accumulation_steps the same"
             )
 
 
@@ -155,6 +158,8 @@ class TrainerMixin:
             callers.warn("ranks will train on the same samples: leave num_replicas out of this gpusample sampler")
         settings = {name: getattr(theirs, name) for name in _LOADER_SETTINGS}
         if Reader(sampler).gives_batches():
+            if stock.drop_last and not schedule.drop_last:
+                callers.warn("dataloader_drop_last does not reach gpusample's train_sampler: give that drop_last=True")
             return DataLoader(theirs.dataset, batch_sampler=sampler, **settings)
         return DataLoader(theirs.dataset, size, sampler=sampler, drop_last=stock.drop_last, **settings)
 

@@ -31,14 +31,27 @@ def _sorted(count: int, ranks_of: Any) -> np.ndarray:
     return keys.view("<u4").reshape(-1, 2)
 
 
+def _is_row(group: Any) -> bool:
+    return isinstance(group, tuple | list) or getattr(group, "ndim", 0) == 1
+
+
+def _plain(row: Any, i: int) -> tuple[Any, ...]:
+    """Tensors are hashed by identity, so equal ones would be different groups."""
+    values = tuple(value.item() if hasattr(value, "item") else value for value in row)
+    if any(value is None or value != value for value in values):
+        raise ValueError(f"groups[{i}] is {values}: every item needs a group, with no part missing")
+    return values
+
+
 def by_group(groups: Any, batch_size: int) -> Buckets:
     """The groups come in the order of their first items, so what they are called changes nothing."""
     if not hasattr(groups, "__len__") or isinstance(groups, str | bytes | dict):
         raise TypeError(f"groups must be a list with one group for each item, got {type(groups).__name__}")
     count = checks.integer("len(groups)", len(groups), 1, MOST_ITEMS)
-    if isinstance(groups, list | tuple) and all(isinstance(group, tuple) for group in groups):
+    if getattr(groups, "ndim", 1) == 2 or (isinstance(groups, list | tuple) and all(map(_is_row, groups))):
         numbers: dict[Any, int] = {}
-        groups = [numbers.setdefault(group, len(numbers)) for group in groups]
+        rows = np.asarray(groups.cpu() if hasattr(groups, "cpu") else groups) if hasattr(groups, "ndim") else groups
+        groups = [numbers.setdefault(_plain(row, i), len(numbers)) for i, row in enumerate(rows)]
     classes, counts = labels.classes_of("groups", groups)
     classes, firsts = classes if isinstance(classes, np.ndarray) else classes.cpu().numpy(), np.full(len(counts), count)
     np.minimum.at(firsts, classes, np.arange(count))

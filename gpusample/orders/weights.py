@@ -22,24 +22,27 @@ def _array(name: str, weights: Any) -> np.ndarray:
     try:
         array = np.asarray(weights)
     except ValueError:
-        raise ValueError(f"{name} must have one dimension, got rows of different lengths") from None
-    if array.dtype == object and array.ndim == 1:
-        for i, value in enumerate(array):
+        raise ValueError(f"{name} must have one dimension or equal rows, got rows of different lengths") from None
+    if array.dtype == object and array.ndim in (1, 2):
+        for place, value in np.ndenumerate(array):
             try:
                 math.fabs(value)
             except (TypeError, OverflowError):
-                raise ValueError(f"{name}[{i}] is {value!r:.40}: it must be a finite number") from None
+                raise ValueError(f"{name}{list(place)} is {value!r:.40}: it must be a finite number") from None
     elif array.dtype.kind not in "biuf" and not np.can_cast(array.dtype, np.float64):
         raise TypeError(f"{name} must be a sequence of real numbers, got {type(weights).__name__} of {array.dtype}")
     return array
 
 
-def as_numbers(name: str, given: Any, most: int) -> np.ndarray | torch.Tensor:
+def as_numbers(name: str, given: Any, most: int, matrix: bool = False) -> np.ndarray | torch.Tensor:
     """A real number for each of at most that many items. A tensor of fewer than 32 bits becomes float32."""
     values = readable(name, given) if isinstance(given, torch.Tensor) else _array(name, given)
-    if values.ndim != 1:
-        raise ValueError(f"{name} must have one dimension, got shape {tuple(values.shape)}")
-    checks.integer(f"len({name})", len(values), 1, most)
+    if matrix and values.ndim == 2:
+        checks.integer(f"the length of a row of {name}", values.shape[1], 1, checks.MOST_SORTED)
+    elif values.ndim != 1:
+        raise ValueError(f"{name} must have one dimension{' or two' * matrix}, got shape {tuple(values.shape)}")
+    else:
+        checks.integer(f"len({name})", len(values), 1, most)
     if not isinstance(values, torch.Tensor):
         memory.require_array(name, values)
         return values
@@ -48,9 +51,9 @@ def as_numbers(name: str, given: Any, most: int) -> np.ndarray | torch.Tensor:
     return values.float() if values.element_size() < 4 else values
 
 
-def as_weights(weights: Any) -> torch.Tensor:
+def as_weights(weights: Any, matrix: bool = False) -> torch.Tensor:
     """The same values as a contiguous float32 or float64 tensor, which is only read, and is a view where it can be."""
-    values = as_numbers("weights", weights, checks.MAX_WEIGHTS)
+    values = as_numbers("weights", weights, checks.MAX_WEIGHTS, matrix)
     if isinstance(values, torch.Tensor):
         return (values if values.dtype is torch.float32 else values.double()).contiguous()
     with np.errstate(over="ignore"):  # a long double that is too large is reported as infinite
@@ -61,21 +64,21 @@ def as_weights(weights: Any) -> torch.Tensor:
     return torch.from_numpy(array)
 
 
-def _refuse_bad(weights: torch.Tensor) -> None:
+def refuse_bad(weights: torch.Tensor, name: str = "weights") -> None:
     bits = weights.view(torch.int32 if weights.dtype is torch.float32 else torch.int64)
     bad = ~weights.isfinite() | ((bits < 0) & (bits != torch.iinfo(bits.dtype).min))
     if bad.any():
         first = int(bad.view(torch.uint8).argmax())
-        raise ValueError(f"weights[{first}] is {float(weights[first])}: weights must be finite and not negative")
+        raise ValueError(f"{name}[{first}] is {float(weights[first])}: weights must be finite and not negative")
     if not weights.any():
-        raise ValueError("weights are all zero: at least one must be positive")
+        raise ValueError(f"{name} are all zero: at least one must be positive")
 
 
 def summarise(kernels: Kernels, weights: torch.Tensor) -> Summary:
     """Count, bound and hash per-item weights, refusing bad ones."""
     summary = kernels.summarise(weights)
     if summary.largest >= INFINITY or not summary.positives:
-        _refuse_bad(weights)
+        refuse_bad(weights)
         raise WeightsChanged
     return summary
 
@@ -85,7 +88,7 @@ def source_weights(weights: Any, sources: int) -> list[float]:
     values = as_weights(weights).cpu()
     if len(values) != sources:
         raise ValueError(f"got {len(values)} weights for {sources} sizes: give one for each")
-    _refuse_bad(values)
+    refuse_bad(values)
     return values.tolist()
 
 

@@ -31,7 +31,7 @@ group: The process group, or `DeviceMesh` of one dimension, that shares an epoch
 drop_last: If the ranks do not divide an epoch, cut its end.
 pad: If they do not and it is not cut, repeat its start, so that all ranks get as many samples.
 endless: Yield the epochs end to end for ever, with no `len`.
-epoch_size: Cut that endless sequence into epochs of this many samples, counting all ranks.
+epoch_size: Cut that endless sequence into epochs of this many samples (or batches, if it yields those) of all ranks.
 device: Where to compute. "auto" uses the GPU that the process already uses, and never starts CUDA. Tensors land
     on a device that is named, and otherwise on the CPU.
 block_size: The most indices to compute at once."""
@@ -167,7 +167,7 @@ class Sampler(Resumable, torch.utils.data.DistributedSampler[int]):
 
     @property
     def num_padded(self) -> int:
-        """How many of this rank's samples, at the end of the current epoch, repeat earlier ones: 0 or 1."""
+        """How many of this rank's samples or batches, at the end of this epoch, repeat earlier ones: 0 or 1."""
         return self._schedule.outline(self._schedule.current()).padded
 
     def __len__(self) -> int:
@@ -205,7 +205,7 @@ class Sampler(Resumable, torch.utils.data.DistributedSampler[int]):
         """Skip or go back within the current epoch. A loop that is running goes on from there.
 
         Args:
-            position: The samples of this epoch to count as consumed, by all ranks together.
+            position: The samples or batches of this epoch to count as consumed, by all ranks together.
         """
         length = self._schedule.length
         position = checks.integer("position", position, 0, checks.MAX_ITEMS if length is None else length)

@@ -27,7 +27,7 @@ class GroupedBatchSampler(Sampler):
     whole batches in turn, so `len`, `seek`, `epoch_size`, padding and the state all count batches.
 
     Args:
-        groups: Each item's group, such as an aspect ratio or a source: numbers, strings, or tuples in a list.
+        groups: Each item's group, such as an aspect ratio or a source: a number, a string, or a row of numbers.
         batch_size: The items in a batch. Each group's last may be shorter.
         drop_last: Leave out those short batches, and an epoch's last step if some rank would lack a batch.
         together: Keep this many like batches next to each other. Make it a multiple of the world size.
@@ -38,7 +38,9 @@ class GroupedBatchSampler(Sampler):
         [[1, 3], [4], [2, 0]]
     """
 
-    batch_size, max_tokens, together = argument("batch_size"), argument("max_tokens"), argument("together")
+    _size: int | None
+    batch_size = argument("batch_size")  # never set: Lightning would take this for a BatchSampler, and rebuild it
+    max_tokens, together = argument("max_tokens"), argument("together")
     drop_last = argument("drop_last", lambda self: self._schedule.drop_last)
 
     def __init__(
@@ -59,9 +61,10 @@ class GroupedBatchSampler(Sampler):
         device: Device | None = "auto",
         block_size: int | None = None,
     ) -> None:
-        self.batch_size, self.max_tokens = checks.integer("batch_size", batch_size, 1, buckets.MOST_ITEMS), None
+        self._size = checks.integer("batch_size", batch_size, 1, buckets.MOST_ITEMS)
+        self.max_tokens = None
         self._build(
-            buckets.by_group(groups, self.batch_size), together, Ranks(rank, num_replicas, group), drop_last, seed=seed,
+            buckets.by_group(groups, self._size), together, Ranks(rank, num_replicas, group), drop_last, seed=seed,
             generator=generator, pad=pad, endless=endless, epoch_size=epoch_size, device=device, block_size=block_size,
         )  # fmt: skip
 
@@ -112,12 +115,10 @@ class GroupedBatchSampler(Sampler):
             if max_tokens <= 0:
                 raise ValueError(f"max_tokens must be above 0, got {max_tokens}")
         self = cls.__new__(cls)
-        self.batch_size = (
-            None if batch_size is None else checks.integer("batch_size", batch_size, 1, buckets.MOST_ITEMS)
-        )
+        self._size = None if batch_size is None else checks.integer("batch_size", batch_size, 1, buckets.MOST_ITEMS)
         self.max_tokens = max_tokens
         self._build(
-            buckets.by_length(lengths, self.batch_size, max_tokens), together, Ranks(rank, num_replicas, group),
+            buckets.by_length(lengths, self._size, max_tokens), together, Ranks(rank, num_replicas, group),
             drop_last, seed=seed, generator=generator, pad=pad, endless=endless, epoch_size=epoch_size, device=device,
             block_size=block_size,
         )  # fmt: skip
@@ -131,14 +132,19 @@ class GroupedBatchSampler(Sampler):
         if len(lost := np.flatnonzero(order.counts == 0)):
             callers.warn(
                 f"drop_last=True leaves out {np.diff(sorted_.edges)[lost].sum()} items in every epoch, from item "
-                f"{sorted_.items[sorted_.edges[lost[0]]]} on, because their groups have fewer than batch_size="
-                f"{self.batch_size}. Merge those groups into others, or pass drop_last=False"
+                f"{sorted_.items[sorted_.edges[lost[0]]]} on, because there are fewer than batch_size={self._size} of "
+                "their kind. Pass drop_last=False, or make the batches smaller or the groups larger"
+            )
+        elif sorted_.lengths is None and self._size != 1 and len(order.counts) > 10 + 0.8 * len(sorted_.items):
+            callers.warn(
+                f"groups has {len(order.counts)} different values for {len(sorted_.items)} items, so most batches have "
+                "one item. Round the values into fewer groups or, for lengths, use GroupedBatchSampler.by_length"
             )
         Sampler.__init__(self, Schedule(order, ranks, drop_last=drop_last, **common))
 
     @tracers.uncompiled
     def summary(self) -> str:
-        """Describe one pass through the items, for all ranks together.
+        """Describe one pass through the items, before the ranks share it.
 
         Returns:
             The numbers of items and batches, and the batches' sizes. With lengths, also the padded tokens over the real
@@ -148,6 +154,8 @@ class GroupedBatchSampler(Sampler):
         _, _, places, ends = order.members(np.arange(order.length), 0)
         sizes, lengths = np.diff(ends, prepend=0), order.buckets.lengths
         rows = [("items", f"{len(places):,}"), ("groups" if lengths is None else "buckets", f"{len(order.counts):,}")]
+        if left_out := len(order.buckets.items) - len(places):
+            rows.insert(1, ("left out", f"{left_out:,}"))
         rows.append(("batches", f"{order.length:,}"))
         if order.length:
             rows.append(("batch size", f"{sizes.min():,} to {sizes.max():,}, mean {sizes.mean():,.1f}"))

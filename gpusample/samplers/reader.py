@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+import sys
 import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, Self
@@ -58,8 +59,8 @@ class Reader:
             self.schedule.progress.warn(_CYCLED)
         return self
 
-    def __del__(self) -> None:
-        if (cursor := self._cursor) and cursor.running:
+    def __del__(self, exiting: Any = sys.is_finalizing) -> None:  # by then, a module's names may be gone
+        if (cursor := self._cursor) and cursor.running and not exiting():
             cursor.died = self._failed
             self.schedule.progress.stop(cursor, self._peek or callers.dropped_by_a_peek())
 

@@ -3,8 +3,6 @@
 import sys
 from typing import TYPE_CHECKING, Any
 
-from torch.utils.data import BatchSampler
-
 from ..basics import callers
 
 if TYPE_CHECKING:
@@ -95,8 +93,6 @@ def cycles(combined: Any, loader: Any) -> int:
 def global_batch(schedule: "Schedule", loader: Any) -> int:
     """The positions that all ranks take in one step."""
     batches = getattr(loader, "batch_sampler", None) or getattr(loader, "sampler", None)
-    if getattr(batches, "_schedule", None) is schedule and not isinstance(batches, BatchSampler):
-        batches = None  # any batch_size of a sampler's own lies within one position
     size = getattr(batches, "batch_size", None) or getattr(loader, "batch_size", None) or 1
     return size * schedule.ranks.resolve()[1]
 

@@ -120,6 +120,7 @@ FRACTION = 2**52 - 1
 ONE = 1023 << 52
 TWO_TO_52 = 1075 << 52
 INFINITY = 2047 << 52
+NAN = 4095 << 51
 SIGN = 1 << 63
 
 # The race's logarithm: the bits of sqrt(1/2), ln 2, and how many terms of 2 * atanh(s) reach float64's precision.
@@ -133,6 +134,28 @@ BUCKET = 2**32
 # A mixture shuffles its positions within windows of 2^WINDOW_BITS.
 WINDOW_BITS = 10
 WINDOW = 1 << WINDOW_BITS
+
+
+# A sum tree's node has this many children, which fill one line of the cache. Its sums are stored level by level, from
+# the leaves' parents up to the root. Priorities are stored just before theirs.
+FANOUT_BITS = 3
+FANOUT = 1 << FANOUT_BITS
+TINY = 523 << 52  # 2^-500. A smaller total is scaled up, or a fraction of it could be subnormal and coarse
+LARGEST_PRIORITY = 2013 << 52  # 2^990, so that no sum overflows
+
+# The status of priorities is (the draws so far, the first fault or 0, its place in its call, the bad value's bits).
+BAD_INDEX, BAD_PRIORITY, NO_PRIORITY = 1, 2, 3
+
+
+def level_sizes(leaves: int) -> list[int]:
+    return [
+        ((leaves - 1) >> bits) + 1
+        for bits in range(FANOUT_BITS, max(1, (leaves - 1).bit_length()) + FANOUT_BITS, FANOUT_BITS)
+    ]
+
+
+def tree_size(leaves: int) -> int:
+    return sum(level_sizes(leaves))
 
 
 class Summary(NamedTuple):

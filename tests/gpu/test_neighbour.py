@@ -7,7 +7,7 @@ import torch
 
 import gpusample as gs
 from gpusample.devices import choice, streams
-from support import ON_GPU, ROOT, SAMPLERS, no_sync, python, take
+from support import ON_GPU, ROOT, SAMPLERS, counted, no_sync, python, take
 
 pytestmark = ON_GPU
 
@@ -73,15 +73,6 @@ def test_a_fallback_frees_the_tables_copies(monkeypatch, unchecked, replacement,
     with pytest.warns(RuntimeWarning, match="out of memory"):
         assert [first, *iterator] == expected
     assert torch.cuda.memory_allocated() == before
-
-
-def counted(work):
-    """The launches, copies and host waits of some work, after its self-check."""
-    cudasim = pytest.importorskip("cudasim", reason="needs a CUDA simulator to count")
-    work()
-    before = cudasim.statistics()
-    work()
-    return tuple(cudasim.statistics()[name] - before[name] for name in ("launches", "copies", "syncs"))
 
 
 @pytest.mark.parametrize("source", ["seed", "generator"])

@@ -91,7 +91,10 @@ def check_gather_for_metrics_gives_each_sample_once_and_in_order():
         grouped = functools.partial(gs.GroupedBatchSampler, [0, 1, 1, 1, 2, 2, 3, 4, 4, 4], 3, together=2, seed=seed)
         loader = prepare_loader(accelerator, gs.DataLoader(range(10), batch_sampler=grouped()))
         gathered = [index for batch in loader for index in accelerator.gather_for_metrics(batch.tolist())]
-        assert gathered == grouped(num_replicas=1).indices().tolist()
+        loader.set_epoch(0)
+        assert (
+            gathered == rows(map(accelerator.gather_for_metrics, loader)) == grouped(num_replicas=1).indices().tolist()
+        )
     stock = accelerator.prepare(torch.utils.data.DataLoader(range(25), 4))
     assert rows(map(accelerator.gather_for_metrics, stock)) == list(range(25))
 

@@ -71,7 +71,7 @@ VARIANTS = {
     "block": [Variant(Layout(dtype, aligned)) for dtype in (torch.int64, torch.int32) for aligned in (True, False)],
     "lookup": [Variant(), Variant(inverse=True)],
     "shuffle_rows": [Variant(x, x, columns=n) for x, n in [(Layout(), 1), (INT32, 8), (Layout(), 32), (BYTES, 512)]],
-    **dict.fromkeys(["summarise", "alias_table", "race"], WEIGHTS),
+    **dict.fromkeys(["summarise", "alias_table", "race", "row_draws", "update_priorities"], WEIGHTS),
     **dict.fromkeys(["strided", "alias_draws", "range_draws", "mixture", "windows"], ANYWHERE),
 }
 for name in dict.fromkeys(name for family in FAMILIES.values() for name in family.kernels):

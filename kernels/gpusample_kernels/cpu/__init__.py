@@ -5,6 +5,7 @@ from .mixture import mixture
 from .permutation import block, lookup, shuffle_rows, strided
 from .race import race
 from .ranges import range_draws
+from .sums import priority_draws, row_draws, update_priorities
 from .weights import summarise
 from .windows import windows
 
@@ -14,10 +15,13 @@ __all__ = [
     "block",
     "lookup",
     "mixture",
+    "priority_draws",
     "race",
     "range_draws",
+    "row_draws",
     "shuffle_rows",
     "strided",
     "summarise",
+    "update_priorities",
     "windows",
 ]

@@ -6,14 +6,15 @@ import torch
 from numba import uint32, uint64
 
 from ..spec import MASK64, ROUND_A, ROUND_B, Network, Slice, Span
-from ._jit import Buffer, buffer, get, helper, kernel, load, store
-from ._lanes import Lanes, any_of, arange, copy_bytes, minimum, mulhi, narrow, where, widen
+from ._jit import Buffer, after, buffer, get, helper, kernel, load, put, store
+from ._lanes import Lanes, any_of, arange, copy_bytes, minimum, mulhi, narrow, read, where, widen, write
 from .bits import divide, locate, word
 
 # A round is one long chain of dependent steps, so it takes many lanes to keep the processor busy: on a Zen 3 a pair
 # of rounds cost 0.63 ns an index with 16 lanes, 0.41 with 32 and 0.29 with 64. Narrower kernels compile faster.
 BLOCK_WIDTH = 64
 WIDTH = 32
+PASSES_TILE = 1024  # a multiple of BLOCK_WIDTH
 TILE = 2**14  # the indices that `shuffle_rows` holds at once, so that they stay in the cache
 
 Shape = tuple[Lanes, int, Lanes, Lanes, Lanes]  # a Network, or its fields with a value for each lane
@@ -137,11 +138,53 @@ def _strided_kernel(out: Buffer, positions: Buffer, span: Span, cut: Slice, inne
         store(out, first, x, WIDTH)
 
 
+@kernel
+def _passes_kernel(out: Buffer, scratch: Buffer, span: Span, net: Network) -> None:
+    """Consecutive places of short epochs, each the start of one pass.
+
+    A small network's rectangle is well above its size, and most lanes would wait while a few walk on. So each time
+    through the network, those that are still outside are packed together.
+    """
+    room = scratch[1] // uint64(3)
+    tweaks, places = after(scratch, room), after(scratch, uint64(2) * room)
+    epoch, position = span.epoch + span.start // span.length, span.start % span.length
+    for first in range(uint64(0), out[1], room):
+        left, done = min(room, out[1] - first), uint64(0)
+        while done < left:
+            count, tweak = min(left - done, span.length - position), word(net.key, epoch)
+            for i in range(count):
+                write(scratch[0] + (done + i) * uint64(8), position + i)
+                write(tweaks[0] + (done + i) * uint64(8), tweak)
+                write(places[0] + (done + i) * uint64(8), first + done + i)
+            done, position = done + count, position + count
+            if position == span.length:
+                epoch, position = epoch + uint64(1), uint64(0)
+        while left:
+            for i in range(uint64(0), left * uint64(8), uint64(8 * BLOCK_WIDTH)):  # spare lanes hold anything
+                low, high = _split(read(scratch[0] + i, arange(BLOCK_WIDTH)), net.low_bits)
+                low, high = _forwards(low, high, net, read(tweaks[0] + i, arange(BLOCK_WIDTH)))
+                write(scratch[0] + i, (widen(high) << net.low_bits) | widen(low))
+            kept = uint64(0)
+            for i in range(left):
+                x, place = get(scratch, i), get(places, i)
+                put(out, place, x)
+                if x >= net.size:
+                    put(scratch, kept, x)
+                    put(tweaks, kept, get(tweaks, i))
+                    put(places, kept, place)
+                    kept += uint64(1)
+            left = kept
+
+
 def strided(
     out: torch.Tensor, span: Span, cut: Slice, inner: Network, outer: Network, positions: torch.Tensor | None = None
 ) -> None:
     """The strided-slice shuffle that `Slice` describes, at each place of the span."""
-    _strided_kernel(buffer(out), buffer(positions), span, cut, inner, outer)
+    if positions is None and span.step == 1 and outer.size and not inner.size and cut == (outer.size, 1, 0, 1, 0):
+        scratch = torch.empty(3 * PASSES_TILE, dtype=torch.int64, device="cpu")
+        _passes_kernel(buffer(out), buffer(scratch), span, outer)
+    else:
+        _strided_kernel(buffer(out), buffer(positions), span, cut, inner, outer)
 
 
 @helper

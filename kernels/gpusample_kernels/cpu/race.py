@@ -4,9 +4,11 @@ The leading bits of a key and the item's index are packed into one word, since s
 than an argsort and needs no second array. Items whose leading bits tie are then ordered by their whole keys.
 """
 
+import heapq
+
 import numpy as np
 import torch
-from numba import uint64
+from numba import int64, uint64
 
 from ..spec import (
     FRACTION,
@@ -144,3 +146,27 @@ def race(weights: torch.Tensor, summary: Summary, key: int, epoch: int, winners:
     words[:kept].sort()
     _settle_kernel(buffer(packed[:kept]), buffer(weights), key, epoch, bits)
     return packed[:winners] if 2 * winners > kept else torch.from_numpy(words[:winners].astype(np.int64))
+
+
+@kernel
+def _race_rows_kernel(out: Buffer, firsts: Buffer, weights: Buffer, size: int, count: int, key: int) -> None:
+    for row in range(firsts[1]):
+        own, taken = (weights[0] + row * size * weights[2], size, weights[2]), get(firsts, row)
+        best = [(int64(-_ANY), int64(1))] * int64(count - uint64(1))  # negated, so that the worst is at the top
+        for first in range(uint64(0), size, uint64(WIDTH)):
+            weight, uniform = load_weights(own, first), _uniform(first + arange(WIDTH), key, row)
+            if any_of(_below_keys(uniform, weight) < uint64(-best[0][0])):
+                keys = where(weight == 0, uint64(_ANY), _keys(uniform, weight))
+                for i in range(uint64(WIDTH)):
+                    if lane(keys, i) < uint64(-best[0][0]) and first + i != taken:
+                        heapq.heapreplace(best, (-int64(lane(keys, i)), -int64(first + i)))
+        put(out, row * count, taken)
+        for done in range(uint64(1), count):
+            put(out, (row + uint64(1)) * count - done, -heapq.heappop(best)[1])
+
+
+def race_rows(weights: torch.Tensor, firsts: torch.Tensor, count: int, key: int) -> torch.Tensor:
+    """For each row, its item in `firsts` and then the winners among the others. One with too few ends in -1."""
+    out = torch.empty(len(weights), count, dtype=torch.int64, device="cpu")
+    _race_rows_kernel(buffer(out), buffer(firsts), buffer(weights), weights.shape[1], count, key)
+    return out

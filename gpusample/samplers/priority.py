@@ -1,0 +1,225 @@
+"""Draws by priorities that change at every step."""
+
+import struct
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from gpusample_kernels import spec
+
+from ..basics import callers, checks, memory, seeds, tracers
+from ..compute import dispatch
+from ..compute.engines import Engine
+from ..devices import choice, forks
+from ..devices.choice import CPU, Device, Target
+from .state import FORMAT, check_keys
+
+_FAMILIES = ("priorities",)
+_LARGEST = struct.unpack("<d", struct.pack("<q", spec.LARGEST_PRIORITY))[0]
+_RULE = "a priority must be from 0 to 2^990"
+
+
+def _tree_of(priorities: np.ndarray) -> torch.Tensor:
+    """The leaves and their sums."""
+    levels = [priorities]
+    for count in spec.level_sizes(len(priorities)):
+        levels.append(sums := np.zeros(count))
+        for number in range(spec.FANOUT):
+            children = levels[-2][number :: spec.FANOUT]
+            sums[: len(children)] += children
+    return torch.from_numpy(np.concatenate(levels))
+
+
+def _tensor(name: str, values: Any) -> torch.Tensor:
+    if isinstance(values, torch.Tensor):
+        return memory.readable(name, values)
+    try:
+        array = np.array(values)
+        return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), copy=False))
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(f"{name} must be a tensor, an array or a list of numbers: {error}") from None
+
+
+def _moved(values: torch.Tensor, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+    """Without a wait, if they go to a GPU."""
+    if values.is_cpu and device.type == "cuda":  # a copy that the caller cannot change while it is on its way
+        with torch.cuda.device(device):
+            staged = forks.protect(torch.empty(values.shape, dtype=dtype, device=CPU, pin_memory=True))
+            return staged.copy_(values).to(device, non_blocking=True)
+    return values.to(device, dtype).contiguous()
+
+
+class PrioritySampler:
+    """Draws slots in proportion to priorities that change, for replay buffers and sampling by loss.
+
+    All priorities start at 0. On a GPU, `update` and `sample` run on the current stream and never wait for it. It is no
+    torch `Sampler`: it has no epochs, and each rank has one of its own.
+
+    Args:
+        capacity: The number of slots, up to 2^31 - 1. Each takes a little over 9 bytes.
+        seed: An integer from 0 to 2^64 - 1. The same calls then give the same draws on every device.
+        generator: Gives the seed, once. With neither, torch's global generator does.
+        device: Where the priorities are kept and the draws land. By default that of `generator`, else torch's default.
+
+    Example:
+        >>> sampler = gpusample.PrioritySampler(1000, seed=7)
+        >>> sampler.update([4, 9], [1.0, 3.0])
+        >>> sampler.sample(3)
+        (tensor([9, 9, 9]), tensor([0.7500, 0.7500, 0.7500], dtype=torch.float64))
+    """
+
+    def __init__(
+        self,
+        capacity: int,
+        *,
+        seed: int | None = None,
+        generator: torch.Generator | None = None,
+        device: Device | None = None,
+    ) -> None:
+        self._capacity = checks.integer("capacity", capacity, 1, 2**31 - 1)
+        self._set_seed(seeds.resolve(seed, generator))
+        chosen = getattr(generator, "device", torch.get_default_device()) if device is None else device
+        self._target, self._forks = Target(choice.target_for(chosen).device), forks.depth
+        if self.device.type not in ("cpu", "cuda"):
+            raise ValueError(f"device must be the CPU or a CUDA device, got {self.device}")
+        self._tree = torch.zeros(
+            self._capacity + spec.tree_size(self._capacity), dtype=torch.float64, device=self.device
+        )
+        self._status = torch.zeros(4, dtype=torch.int64, device=self.device)
+
+    def _set_seed(self, seed: int) -> None:
+        self._seed, self._key = seed, seeds.key(b"priorities", seed)
+
+    @property
+    def capacity(self) -> int:
+        """The number of slots."""
+        return self._capacity
+
+    @property
+    def device(self) -> torch.device:
+        """Where the draws land."""
+        return self._target.device
+
+    def __repr__(self) -> str:
+        return f"PrioritySampler({self._capacity}, seed={self._seed}, device='{self.device}')"
+
+    def __copy__(self) -> "PrioritySampler":
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _tree=self._tree.clone(), _status=self._status.clone())
+        return twin
+
+    def _run(self, work: Callable[[Engine], Any]) -> Any:
+        def where_the_kernels_are(engine: Engine) -> Any:
+            if self._tree.device != engine.device:  # after a fallback
+                self._tree, self._status = self._tree.to(engine.device), self._status.to(engine.device)
+            return work(engine)
+
+        tracers.refuse_recording()
+        if forks.depth != self._forks and torch.utils.data.get_worker_info() is not None:
+            self._forks = forks.depth
+            callers.warn(
+                "this PrioritySampler is a copy in a DataLoader's worker: it sees no later update, and every worker "
+                "draws the same slots. Call sample in the training loop, and fetch those items there"
+            )
+        result = dispatch.run(_FAMILIES, self._target, where_the_kernels_are)
+        if self._target.device.type == "cpu":
+            self.check()
+        return result
+
+    @tracers.uncompiled
+    def update(self, indices: Any, priorities: Any) -> None:
+        """Set some priorities. If any index or priority is bad, none is set, and `check` describes the report.
+
+        Args:
+            indices: Slots, from 0 to capacity - 1. Of a repeated one, the last wins.
+            priorities: One for each index, or one number for all: finite and not negative. With 0, it is never drawn.
+        """
+        slots, values = _tensor("indices", indices), _tensor("priorities", priorities)
+        if slots.numel() and (slots.dtype is torch.bool or slots.is_floating_point() or slots.is_complex()):
+            raise TypeError(f"indices must be integers, got {slots.dtype}")
+        if values.is_complex():
+            raise TypeError(f"priorities must be real numbers, got {values.dtype}")
+        if values.shape != slots.shape or slots.ndim != 1:
+            if values.ndim and values.squeeze().shape != slots.squeeze().shape:
+                shapes = f"got shape {tuple(values.shape)} for indices of {tuple(slots.shape)}"
+                raise ValueError(f"priorities must be one number or one for each index, {shapes}")
+            slots, values = slots.reshape(-1), values.reshape(-1).expand(slots.numel())
+        dtype = torch.float32 if values.element_size() < 4 or values.dtype is torch.float32 else torch.float64
+
+        def work(engine: Engine) -> None:
+            moved = _moved(slots, engine.device, torch.int64), _moved(values, engine.device, dtype)
+            engine.kernels.update_priorities(self._tree, self._status, self._capacity, *moved)
+
+        if slots.numel():
+            self._run(work)
+
+    @tracers.uncompiled
+    def sample(self, count: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """Draw slots independently, with replacement. It is an error if all priorities are 0: see `check`.
+
+        Args:
+            count: How many. Two calls give what one of their total would.
+
+        Returns:
+            The int64 indices, and the float64 probability of each: its priority over the sum of all.
+        """
+        count = checks.integer("count", count)
+
+        def work(engine: Engine) -> tuple[torch.Tensor, torch.Tensor]:
+            indices = torch.empty(count, dtype=torch.int64, device=engine.device)
+            shares = torch.empty(count, dtype=torch.float64, device=engine.device)
+            if count:
+                engine.kernels.priority_draws(indices, shares, self._tree, self._status, self._capacity, self._key)
+            return (
+                (indices, shares) if engine.device == self.device else (indices.to(self.device), shares.to(self.device))
+            )
+
+        return self._run(work)
+
+    def check(self) -> None:
+        """Raise the first error of `update` or `sample` since the last check, and forget it.
+
+        On the CPU those calls raise at once. On a GPU they cannot without waiting, so call this now and then. It waits.
+        """
+        _, fault, place, value = self._status.tolist()
+        if not fault:
+            return
+        self._status[1:] = 0
+        when = "" if self.device.type == "cpu" else " (in an earlier call on the GPU)"
+        if fault == spec.NO_PRIORITY:
+            raise RuntimeError(f"sample was called while all priorities were 0{when}: call update first")
+        if fault == spec.BAD_INDEX:
+            cause = f"indices[{place}] is {value}, and the slots are 0 to {self._capacity - 1}"
+            raise IndexError(f"{cause}. That update changed nothing{when}")
+        priority = struct.unpack("<d", struct.pack("<q", value))[0]
+        raise ValueError(f"priorities[{place}] is {priority}: {_RULE}. That update changed nothing{when}")
+
+    def state_dict(self) -> dict[str, Any]:
+        """Call `check`, and save all that later draws depend on.
+
+        Returns:
+            The format, the seed, the number of draws so far, and a copy of the priorities as a float64 CPU tensor.
+        """
+        self.check()
+        priorities = self._tree[: self._capacity].to(CPU, copy=True)
+        return {"format": FORMAT, "seed": self._seed, "draws": int(self._status[0]), "priorities": priorities}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Go on from a state that was saved on any device.
+
+        Args:
+            state_dict: What `state_dict` returned. One that is damaged, or of another capacity, changes nothing.
+        """
+        check_keys(state_dict, ("format", "seed", "draws", "priorities"))
+        seed = checks.integer("state['seed']", state_dict["seed"], 0, checks.MAX_SEED)
+        draws = checks.integer("state['draws']", state_dict["draws"])
+        priorities = _tensor("state['priorities']", state_dict["priorities"]).to(CPU, torch.float64).numpy()
+        if priorities.shape != (self._capacity,):
+            raise ValueError(f"state['priorities'] has shape {priorities.shape}, and capacity is {self._capacity} here")
+        if not (good := (priorities >= 0) & (priorities <= _LARGEST)).all():
+            raise ValueError(f"state['priorities'][{good.argmin()}] is {priorities[good.argmin()]}: {_RULE}")
+        self._tree.copy_(_tree_of(np.abs(priorities)))
+        self._status.copy_(torch.tensor([draws, 0, 0, 0], device=CPU))
+        self._set_seed(seed)
