@@ -16,7 +16,7 @@ RANDOM = np.random.default_rng(0)
 
 
 @pytest.mark.parametrize(
-    ("n", "rows", "count"), [(1, 3, 1), (2, 600, 2), (196, 7, 196), (1100, 2, 1100), (10**12, 90, 3)]
+    ("n", "rows", "count"), [(1, 3, 1), (2, 600, 2), (196, 7, 196), (1100, 2, 1100), (1024, 3, 300), (10**12, 90, 3)]
 )
 def test_row_i_is_the_start_of_epoch_i(device, n, rows, count):
     found = gs.randperm(n, rows=rows, count=count, seed=5, device=device)

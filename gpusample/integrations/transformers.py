@@ -86,8 +86,8 @@ class GpusampleState(transformers.TrainerCallback, ExportableState):
             raise
         if saved["global_batch"] != self.global_batch:
             raise ValueError(
-                f"the checkpoint has {saved['global_batch']} {'samples' if loader.batch_size else 'batches'} a step and "
-                f"this run has {self.global_batch}. The Trainer counts steps, so keep ranks * batch size * "
+                f"the checkpoint has {saved['global_batch']} {'samples' if loader.batch_size else 'batches'} a step "
+                f"and this run has {self.global_batch}. The Trainer counts steps, so keep ranks * batch size * "
                 "gradient_accumulation_steps the same"
             )
 

@@ -14,7 +14,7 @@ from .bits import divide, locate, word
 # of rounds cost 0.63 ns an index with 16 lanes, 0.41 with 32 and 0.29 with 64. Narrower kernels compile faster.
 BLOCK_WIDTH = 64
 WIDTH = 32
-PASSES_TILE = 1024  # a multiple of BLOCK_WIDTH
+PASSES_TILE = 512  # a multiple of BLOCK_WIDTH
 TILE = 2**14  # the indices that `shuffle_rows` holds at once, so that they stay in the cache
 
 Shape = tuple[Lanes, int, Lanes, Lanes, Lanes]  # a Network, or its fields with a value for each lane
@@ -142,49 +142,62 @@ def _strided_kernel(out: Buffer, positions: Buffer, span: Span, cut: Slice, inne
 def _passes_kernel(out: Buffer, scratch: Buffer, span: Span, net: Network) -> None:
     """Consecutive places of short epochs, each the start of one pass.
 
-    A small network's rectangle is well above its size, and most lanes would wait while a few walk on. So each time
-    through the network, those that are still outside are packed together.
+    A small network's rectangle is well above its size, and most lanes would wait while a few walk on. So those that land
+    outside are put aside, and fill the lanes of a later turn.
     """
     room = scratch[1] // uint64(3)
-    tweaks, places = after(scratch, room), after(scratch, uint64(2) * room)
+    tweaks, places, lanes = after(scratch, room), after(scratch, uint64(2) * room), arange(8)
     epoch, position = span.epoch + span.start // span.length, span.start % span.length
-    for first in range(uint64(0), out[1], room):
-        left, done = min(room, out[1] - first), uint64(0)
-        while done < left:
-            count, tweak = min(left - done, span.length - position), word(net.key, epoch)
-            for i in range(count):
-                write(scratch[0] + (done + i) * uint64(8), position + i)
-                write(tweaks[0] + (done + i) * uint64(8), tweak)
-                write(places[0] + (done + i) * uint64(8), first + done + i)
-            done, position = done + count, position + count
+    begun = waiting = uint64(0)
+    while begun < out[1] or waiting:
+        while begun < out[1] and waiting < PASSES_TILE:
+            count = min(out[1] - begun, span.length - position, uint64(PASSES_TILE) - waiting)
+            tweak = (lanes & 0) + word(net.key, epoch)
+            for i in range(uint64(0), count, uint64(8)):
+                write(scratch[0] + (waiting + i) * uint64(8), position + i + lanes)
+                write(tweaks[0] + (waiting + i) * uint64(8), tweak)
+                write(places[0] + (waiting + i) * uint64(8), begun + i + lanes)
+            begun, waiting, position = begun + count, waiting + count, position + count
             if position == span.length:
                 epoch, position = epoch + uint64(1), uint64(0)
-        while left:
-            for i in range(uint64(0), left * uint64(8), uint64(8 * BLOCK_WIDTH)):  # spare lanes hold anything
-                low, high = _split(read(scratch[0] + i, arange(BLOCK_WIDTH)), net.low_bits)
-                low, high = _forwards(low, high, net, read(tweaks[0] + i, arange(BLOCK_WIDTH)))
-                write(scratch[0] + i, (widen(high) << net.low_bits) | widen(low))
-            kept = uint64(0)
-            for i in range(left):
-                x, place = get(scratch, i), get(places, i)
-                put(out, place, x)
-                if x >= net.size:
-                    put(scratch, kept, x)
-                    put(tweaks, kept, get(tweaks, i))
-                    put(places, kept, place)
-                    kept += uint64(1)
-            left = kept
+        for i in range(uint64(0), waiting * uint64(8), uint64(8 * BLOCK_WIDTH)):  # spare lanes hold anything
+            low, high = _split(read(scratch[0] + i, arange(BLOCK_WIDTH)), net.low_bits)
+            low, high = _forwards(low, high, net, read(tweaks[0] + i, arange(BLOCK_WIDTH)))
+            write(scratch[0] + i, (widen(high) << net.low_bits) | widen(low))
+        count, waiting = waiting, uint64(0)
+        for i in range(count):
+            x, place = get(scratch, i), get(places, i)
+            put(out, place, x)
+            if x >= net.size:
+                put(scratch, waiting, x)
+                put(tweaks, waiting, get(tweaks, i))
+                put(places, waiting, place)
+                waiting += uint64(1)
+
+
+@kernel
+def _blocks_kernel(out: Buffer, span: Span, net: Network) -> None:
+    """The same for longer epochs whose network seldom walks."""
+    done = uint64(0)
+    while done < out[1]:
+        epochs, position = divmod(span.start + done, span.length)
+        count = min(out[1] - done, span.length - position)
+        part = out[0] + done * out[2], count, out[2]
+        write_block(part, net, word(net.key, span.epoch + epochs), position, uint64(1))
+        done += count
 
 
 def strided(
     out: torch.Tensor, span: Span, cut: Slice, inner: Network, outer: Network, positions: torch.Tensor | None = None
 ) -> None:
     """The strided-slice shuffle that `Slice` describes, at each place of the span."""
-    if positions is None and span.step == 1 and outer.size and not inner.size and cut == (outer.size, 1, 0, 1, 0):
-        scratch = torch.empty(3 * PASSES_TILE, dtype=torch.int64, device="cpu")
-        _passes_kernel(buffer(out), buffer(scratch), span, outer)
-    else:
+    if positions is not None or span.step != 1 or inner.size or cut != (outer.size, 1, 0, 1, 0):
         _strided_kernel(buffer(out), buffer(positions), span, cut, inner, outer)
+    elif span.length >= 4 * BLOCK_WIDTH and ((outer.rows << outer.low_bits) - outer.size) * 4 * BLOCK_WIDTH < outer.size:
+        _blocks_kernel(buffer(out), span, outer)
+    else:
+        scratch = torch.empty(3 * (PASSES_TILE + 8), dtype=torch.int64, device="cpu")
+        _passes_kernel(buffer(out), buffer(scratch), span, outer)
 
 
 @helper
