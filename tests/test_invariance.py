@@ -9,6 +9,7 @@ import torch
 import gpusample as gs
 import reference
 from gpusample.orders.weights import powers
+from gpusample_kernels import cpu
 from support import SAMPLERS, interleave
 
 hypothesis = pytest.importorskip("hypothesis")
@@ -87,3 +88,20 @@ def test_powers_have_the_same_bits_on_every_platform():
         "0x1.0000000000000p+0",
         "0x1.65afeab6791dfp-24",
     ]
+
+
+@settings(max_examples=40)
+@given(
+    st.lists(st.tuples(st.integers(30, 2**50), st.floats(1e-30, 1e3) | st.integers(1, 4)), min_size=1, max_size=40),
+    st.data(),
+)
+def test_a_mixtures_long_runs_are_what_its_single_positions_are(sources, data):
+    """The CPU deals a run down the tree at once."""
+    sizes, weights = map(list, zip(*sources, strict=True))
+    length, start = data.draw(st.integers(4096, 50_000) | st.just(2**61)), data.draw(st.integers(0, 2**60))
+    stages = {start + 3000: weights[::-1], start + 40_000: [1] + [0] * (len(sizes) - 1)}
+    sampler = gs.MixtureSampler(
+        [gs.SequentialSampler(sizes[0]), *sizes[1:]], weights, num_samples=length, stages=stages, seed=1, endless=True
+    )
+    singly = sampler._mixture.at(cpu, start + torch.arange(45_000), sampler.seed, 0)
+    assert sampler.indices(start, 45_000).equal(singly)

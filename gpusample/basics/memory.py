@@ -57,7 +57,10 @@ def readable(name: str, tensor: torch.Tensor) -> torch.Tensor:
     """The same values, dense, and on CUDA or else the CPU. It is the same memory where it can be."""
     if tensor.is_meta:
         raise ValueError(f"{name} is on the meta device, and so has no values")
-    tensor = tensor.detach() if tensor.layout is torch.strided else tensor.detach().to_dense()
+    if tensor.layout is not torch.strided:
+        tensor = tensor.detach().to_dense()
+    elif tensor.requires_grad or type(tensor) is not torch.Tensor:
+        tensor = tensor.detach()
     require(name, tensor)
-    tensor = tensor if tensor.is_cuda else tensor.cpu()
-    return tensor.dequantize() if tensor.is_quantized else tensor.resolve_neg()
+    tensor = tensor if tensor.is_cpu or tensor.is_cuda else tensor.cpu()
+    return tensor.dequantize() if tensor.is_quantized else tensor.resolve_neg() if tensor.is_neg() else tensor

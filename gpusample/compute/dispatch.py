@@ -22,6 +22,8 @@ GPU_BLOCK = 2**20
 BULK_BLOCK = 2**22  # the piece of a bulk call that is staged, or that runs between two chances for Ctrl-C
 THREAD_WORTH = 2**18  # fewer indices than this take less time than starting a thread
 
+_NUMPY = {torch.int64: np.int64, torch.int32: np.int32, torch.float32: np.float32, torch.float64: np.float64}
+
 
 class Job(NamedTuple):
     """A sequence that can be computed anywhere: `write(kernels, out, first)` gives its items from `first` on."""
@@ -65,9 +67,9 @@ def run(
 
 def empty(count: int, dtype: torch.dtype, device: torch.device | None) -> torch.Tensor:
     """A new result, on torch's default device if none is given."""
-    if count >= 2**22 and dtype in (torch.int64, torch.int32) and (device or torch.get_default_device()).type == "cpu":
+    if count >= 2**22 and dtype in _NUMPY and (device or torch.get_default_device()).type == "cpu":
         # NumPy asks for huge pages. Faulting in small ones takes longer than computing the indices.
-        return torch.from_numpy(np.empty(count, np.int64 if dtype is torch.int64 else np.int32))
+        return torch.from_numpy(np.empty(count, _NUMPY[dtype]))
     return torch.empty(count, dtype=dtype, device=device)
 
 
@@ -106,10 +108,22 @@ def write_with(job: Job, out: torch.Tensor, first: int, engine: Engine) -> None:
 
 def fill(job: Job, out: torch.Tensor, target: Target, first: int = 0) -> torch.Tensor:
     """Compute on the target into `out`."""
-    if out.numel() and not out.is_meta:
-        if out.is_cpu and target.device.type == "cuda":
-            streams.wait_until_writable(out, target.device)
-        run(job.families, target, functools.partial(write_with, job, out, first), job.order)
+    if not (count := out.numel()) or out.is_meta:
+        return out
+    if (
+        count < THREAD_WORTH
+        and out.is_cpu
+        and target.device == CPU
+        and out.is_contiguous()
+        and choice.mode() != "triton"
+    ):
+        job.write(
+            cpu_engine().kernels if job.families else None, out, first
+        )  # the rest would double a small call's time
+        return out
+    if out.is_cpu and target.device.type == "cuda":
+        streams.wait_until_writable(out, target.device)
+    run(job.families, target, functools.partial(write_with, job, out, first), job.order)
     return out
 
 

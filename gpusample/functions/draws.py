@@ -9,6 +9,7 @@ from ..compute import dispatch
 from ..compute.dispatch import Job
 from ..compute.engines import Engine
 from ..compute.weights import draws_by_row, weighted_order
+from ..devices import choice
 from ..devices.choice import Device, Target
 from ..orders.base import Order
 from ..orders.permutation import SliceOrder, network
@@ -17,6 +18,8 @@ from . import operators
 from .permutation import permutation_job
 from .results import destination, fill, refuse_unseeded_capture
 
+_SMALL = 2**13  # elements, up to which making views of them takes longer than a tensor of indices
+_COMMON = (torch.int64, torch.int32, torch.float32, torch.float64)
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -232,9 +235,11 @@ def shuffle_slice(
     rows = tensor[checks.integer("start", start, -checks.MAX_ITEMS) :: checks.integer("step", step, 1)]
     refuse_unseeded_capture(rows, seed)
     seed = seeds.resolve(seed, generator)
-    if rows.requires_grad or rows.is_quantized or not rows.numel() or rows.device.type not in ("cpu", "cuda"):
-        return rows.index_select(0, randperm(len(rows), seed=seed, device=rows.device))
-    out = torch.empty(rows.shape, dtype=rows.dtype, device=rows.device)
+    small = rows.is_cpu and rows.numel() <= _SMALL and rows.dtype in _COMMON and choice.mode() != "triton"
+    if small or rows.requires_grad or rows.is_quantized or not rows.numel() or not (rows.is_cpu or rows.is_cuda):
+        order = torch.empty(count := rows.shape[0], dtype=torch.int64, device=(device := rows.device))
+        return rows.index_select(0, dispatch.fill(permutation_job(count, seed), order, Target(device)))
+    out = dispatch.empty(rows.numel(), rows.dtype, rows.device).resize_(rows.shape)
     source, net = _as_words(rows.resolve_conj().resolve_neg()), network(len(rows), seed)
 
     def gather(engine: Engine) -> None:

@@ -44,6 +44,8 @@ def _tensor(name: str, values: Any) -> torch.Tensor:
 
 def _moved(values: torch.Tensor, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
     """Without a wait, if they go to a GPU."""
+    if values.dtype is dtype and values.device == device:
+        return values.contiguous()
     if values.is_cpu and device.type == "cuda":  # a copy that the caller cannot change while it is on its way
         with torch.cuda.device(device):
             staged = forks.protect(torch.empty(values.shape, dtype=dtype, device=CPU, pin_memory=True))
@@ -124,7 +126,7 @@ class PrioritySampler:
                 "draws the same slots. Call sample in the training loop, and fetch those items there"
             )
         result = dispatch.run(_FAMILIES, self._target, where_the_kernels_are)
-        if self._target.device.type == "cpu":
+        if self._target.device == CPU:
             self.check()
         return result
 
@@ -137,16 +139,16 @@ class PrioritySampler:
             priorities: One for each index, or one number for all: finite and not negative. With 0, it is never drawn.
         """
         slots, values = _tensor("indices", indices), _tensor("priorities", priorities)
-        if slots.numel() and (slots.dtype is torch.bool or slots.is_floating_point() or slots.is_complex()):
+        if (slots.dtype is torch.bool or slots.dtype.is_floating_point or slots.dtype.is_complex) and slots.numel():
             raise TypeError(f"indices must be integers, got {slots.dtype}")
-        if values.is_complex():
+        if values.dtype.is_complex:
             raise TypeError(f"priorities must be real numbers, got {values.dtype}")
         if values.shape != slots.shape or slots.ndim != 1:
             if values.ndim and values.squeeze().shape != slots.squeeze().shape:
                 shapes = f"got shape {tuple(values.shape)} for indices of {tuple(slots.shape)}"
                 raise ValueError(f"priorities must be one number or one for each index, {shapes}")
             slots, values = slots.reshape(-1), values.reshape(-1).expand(slots.numel())
-        dtype = torch.float32 if values.element_size() < 4 or values.dtype is torch.float32 else torch.float64
+        dtype = torch.float32 if values.dtype is torch.float32 or values.element_size() < 4 else torch.float64
 
         def work(engine: Engine) -> None:
             moved = _moved(slots, engine.device, torch.int64), _moved(values, engine.device, dtype)

@@ -1,5 +1,6 @@
 """The constants and argument types that both sets of kernels share. docs/format.md defines their use."""
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -42,11 +43,15 @@ class Network(NamedTuple):
 IDENTITY = Network(0, 0, 0, 0, 0)
 
 
+@functools.lru_cache(256)
+def _shape(size: int) -> tuple[int, int, int]:
+    low_bits = max(2, (size - 1).bit_length() // 2)
+    return low_bits, max(4, -(-size >> low_bits)), max(LEAST_PAIRS, 1 - (-24 // low_bits))
+
+
 def network(size: int, key: int) -> Network:
     """The network that permutes [0, size). Narrow halves mix slowly, so small sizes get more rounds."""
-    low_bits = max(2, (size - 1).bit_length() // 2)
-    rows = max(4, -(-size >> low_bits))
-    return Network(size, key, low_bits, rows, max(LEAST_PAIRS, 1 - (-24 // low_bits)))
+    return Network._make((size, key, *_shape(size)))
 
 
 def shapes(sizes: np.ndarray) -> np.ndarray:

@@ -256,8 +256,9 @@ def prefetch(_: Any, addresses: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _I32, _I32, _I32])
         fetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        for i in map(_I32, range(addresses.count)):
-            pointer = builder.inttoptr(builder.extract_element(values[0], i), cgutils.voidptr_t)
+        each = [builder.extract_element(values[0], _I32(i)) for i in range(getattr(addresses, "count", 0))]
+        for address in each or values:
+            pointer = builder.inttoptr(address, cgutils.voidptr_t)
             builder.call(fetch, [pointer, _I32(0), _I32(3), _I32(1)])  # to read, keep in every level, as data
 
     return types.none(addresses), emit

@@ -3,17 +3,21 @@
 from typing import Any
 
 import torch
+from llvmlite.binding import get_host_cpu_features
 from numba import uint32, uint64
 
 from ..spec import MASK64, ROUND_A, ROUND_B, Network, Slice, Span
 from ._jit import Buffer, after, buffer, get, helper, kernel, load, put, store
-from ._lanes import Lanes, any_of, arange, copy_bytes, minimum, mulhi, narrow, read, where, widen, write
+from ._lanes import Lanes, any_of, arange, copy_bytes, minimum, mulhi, narrow, prefetch, read, where, widen, write
 from .bits import divide, locate, word
 
 # A round is one long chain of dependent steps, so it takes many lanes to keep the processor busy: on a Zen 3 a pair
 # of rounds cost 0.63 ns an index with 16 lanes, 0.41 with 32 and 0.29 with 64. Narrower kernels compile faster.
-BLOCK_WIDTH = 64
+# With AVX-512's 32 registers, 128 lanes took 0.74 ns an index on a Zen 5 where 64 took 1.08. With AVX2 they spill: on a
+# Zen 1 they took 8.9 ns where 64 took 7.5.
+BLOCK_WIDTH = 128 if get_host_cpu_features().get("avx512f") else 64
 WIDTH = 32
+AHEAD = 24  # rows whose loads are begun before they are copied
 PASSES_TILE = 512  # a multiple of BLOCK_WIDTH
 TILE = 2**14  # the indices that `shuffle_rows` holds at once, so that they stay in the cache
 
@@ -142,8 +146,8 @@ def _strided_kernel(out: Buffer, positions: Buffer, span: Span, cut: Slice, inne
 def _passes_kernel(out: Buffer, scratch: Buffer, span: Span, net: Network) -> None:
     """Consecutive places of short epochs, each the start of one pass.
 
-    A small network's rectangle is well above its size, and most lanes would wait while a few walk on. So those that land
-    outside are put aside, and fill the lanes of a later turn.
+    A small network's rectangle is well above its size, and most lanes would wait while a few walk on. So those that
+    land outside are put aside, and fill the lanes of a later turn.
     """
     room = scratch[1] // uint64(3)
     tweaks, places, lanes = after(scratch, room), after(scratch, uint64(2) * room), arange(8)
@@ -193,7 +197,9 @@ def strided(
     """The strided-slice shuffle that `Slice` describes, at each place of the span."""
     if positions is not None or span.step != 1 or inner.size or cut != (outer.size, 1, 0, 1, 0):
         _strided_kernel(buffer(out), buffer(positions), span, cut, inner, outer)
-    elif span.length >= 4 * BLOCK_WIDTH and ((outer.rows << outer.low_bits) - outer.size) * 4 * BLOCK_WIDTH < outer.size:
+    elif (
+        span.length >= 4 * BLOCK_WIDTH and ((outer.rows << outer.low_bits) - outer.size) * 4 * BLOCK_WIDTH < outer.size
+    ):
         _blocks_kernel(buffer(out), span, outer)
     else:
         scratch = torch.empty(3 * (PASSES_TILE + 8), dtype=torch.int64, device="cpu")
@@ -203,6 +209,7 @@ def strided(
 @helper
 def _copy_rows(target: int, source: int, indices: Buffer, stride: int, size: int) -> None:
     for i in range(indices[1]):
+        prefetch(source + get(indices, min(i + uint64(AHEAD), indices[1] - uint64(1))) * stride)
         copy_bytes(target + i * size, source + get(indices, i) * stride, size)
 
 
