@@ -5,7 +5,7 @@ BIN := .venv/bin
 FLOORS := .venv/floors/bin
 OLDER_TRANSFORMERS ?= 4.57.6 5.0.0 5.24.1
 
-.PHONY: demo test test-slow test-older test-floors lint bench gpu-check
+.PHONY: demo test test-slow test-older test-floors lint docs bench gpu-check
 
 demo: .venv/.base
 	$(BIN)/python examples/demo.py
@@ -42,6 +42,10 @@ lint: .venv/.lint .venv/.test .venv/.bench
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: .venv/.docs .venv/.test
+	$(BIN)/python -m pdoc --docformat google --no-show-source --output-directory build/api gpusample \
+	    $(subst /,.,$(basename $(wildcard gpusample/integrations/[a-z]*.py gpusample/compat/[a-z]*.py)))
 
 # Streaming's own dependencies would downgrade NumPy and Transformers, and its shuffles need none of them.
 bench: .venv/.bench

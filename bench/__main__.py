@@ -18,10 +18,10 @@ JOBS = {
         *(bulk.permutation, bulk.threads, bulk.slices, bulk.weighted, bulk.mixture),
         *(loading.iteration, loading.loaders, loading.edges, loading.starts, loading.resume),
         *(storage.chunks, storage.stages, batches.lengths, steps.steps),
-        *(processes.cold, processes.memory, files.files, files.tables),
+        *(processes.cold, processes.fresh, processes.memory, files.files, files.tables),
     )
 }
-CPU_ONLY = ("threads", "edges", "resume", "memory", "tables")
+CPU_ONLY = ("threads", "edges", "resume", "fresh", "memory", "tables")
 
 
 def main() -> None:

@@ -18,7 +18,7 @@ def is_permutation(result: Any) -> bool:
     indices = torch.as_tensor(result)
     seen = torch.zeros(len(indices), dtype=torch.bool, device=indices.device)
     seen[indices] = True
-    return bool(seen.all())
+    return bool(seen.all()) and bool((indices[1:] < indices[:-1]).any())
 
 
 def _permutation(run: Run, device: torch.device, n: int) -> None:
@@ -82,11 +82,16 @@ def _slice(run: Run, job: str, tensor: torch.Tensor) -> None:
         return tensor[3::8][torch.randperm(len(tensor) // 8, device=tensor.device)]
 
     def check(rows: torch.Tensor) -> bool:
-        return is_permutation(rows.view(len(rows), -1)[:, 0].long() // 8)
+        firsts = rows.view(len(rows), -1)[:, 0].long()
+        return len(rows) == len(tensor) // 8 and bool((firsts % 8 == 3).all()) and is_permutation(firsts // 8)
 
-    run.compare(
-        job, len(tensor), tensor.device, lambda: gs.shuffle_slice(tensor, 3, 8, seed=1), {"torch": theirs}, check
-    )
+    peers: dict[str, Any] = {"torch": theirs}
+    limits = {}
+    if tensor.is_cpu:
+        array, ready = tensor.numpy(), 3 + 8 * gs.randperm(len(tensor) // 8).numpy()
+        peers["NumPy permutation"] = lambda: torch.from_numpy(np.random.default_rng(0).permutation(array[3::8]))
+        limits["np.take of ready indices"] = lambda: array.take(ready, 0)
+    run.compare(job, len(tensor), tensor.device, lambda: gs.shuffle_slice(tensor, 3, 8, seed=1), peers, check, limits)
 
 
 def slices(run: Run) -> None:
@@ -152,7 +157,12 @@ def _mixture(run: Run, device: torch.device, count: int) -> None:
         return gs.MixtureSampler(sizes, shares, seed=1).indices(0, count, device=device)
 
     run.compare(
-        "mixture of 1,000 sources", count, device, ours, peers, lambda x: torch.as_tensor(x).double().mean() > 5.2e8
+        "mixture of 1,000 sources",
+        count,
+        device,
+        ours,
+        peers,
+        lambda x: abs(torch.as_tensor(x).double().mean() / 5.83e8 - 1) < 0.1,
     )
 
 

@@ -1,13 +1,16 @@
 """Jobs that iterate."""
 
-from collections.abc import Callable, Iterable
+import copy
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils import data
 
 import gpusample as gs
 
+from .bulk import is_permutation
 from .harness import CPU, Prefix, Run
 
 
@@ -20,24 +23,44 @@ def last(iterable: Iterable[Any]) -> Any:
 def _iteration(run: Run, device: torch.device, n: int) -> None:
     ours, theirs = gs.RandomSampler(n, seed=1, device=device), data.RandomSampler(range(n))
     peers: dict[str, Any] = {"torch RandomSampler": lambda: last(theirs)}
+    peers["NumPy permutation and tolist"] = lambda: last(np.random.default_rng(0).permutation(n).tolist())
     if device == CPU and run.has("grain"):
         import grain
 
         shuffled = grain.MapDataset.range(n).shuffle(seed=1)
         peers["Grain shuffle"] = Prefix(lambda: last(shuffled[i] for i in range(1000)), n / 1000)
     limits = {"range": lambda: last(range(n))}
+    if sum(ours) != n * (n - 1) // 2:
+        raise AssertionError("an epoch is not every index once")
     run.compare("iterating a sampler", n, device, lambda: last(ours), peers, lambda index: 0 <= index < n, limits)
 
 
 def iteration(run: Run) -> None:
-    for device, n in run.cases(10**3, 10**7):
+    for device, n in run.cases(10**3, 10**5, 10**7):
         _iteration(run, device, n)
 
 
-def _loaders(run: Run, device: torch.device, n: int) -> None:
-    def epoch(loader: Iterable[Any]) -> Callable[[], int]:
-        return lambda: sum(len(batch) if isinstance(batch, torch.Tensor) else len(batch[0]) for batch in loader)
+def epoch(loader: Iterable[Any]) -> Callable[[], list[Any]]:
+    """It keeps the batches of ints, and of wider ones the first column."""
+    return lambda: [batch if isinstance(batch, torch.Tensor) else batch[0][:, 0].clone() for batch in loader]
 
+
+def each_once(n: int) -> Callable[[list[Any]], bool]:
+    return lambda batches: len(seen := torch.cat(batches)) == n and is_permutation(seen.long())
+
+
+class _Split:
+    """What people write for tensors that fit in memory."""
+
+    def __init__(self, rows: torch.Tensor) -> None:
+        self.rows = rows
+
+    def __iter__(self) -> Iterator[tuple[torch.Tensor]]:
+        for indices in torch.randperm(len(self.rows), device=self.rows.device).split(1024):
+            yield (self.rows.index_select(0, indices),)
+
+
+def _loaders(run: Run, device: torch.device, n: int) -> None:
     items: Any = range(n)
     ours = gs.DataLoader[int](items, 256, sampler=gs.RandomSampler(n, seed=1, device=device))
     peers = {"torch DataLoader": epoch(data.DataLoader(items, 256, shuffle=True))}
@@ -45,22 +68,21 @@ def _loaders(run: Run, device: torch.device, n: int) -> None:
         from torchdata.stateful_dataloader import StatefulDataLoader
 
         peers["torchdata StatefulDataLoader"] = epoch(StatefulDataLoader(items, 256, shuffle=True))
-    run.compare("DataLoader epoch, batches of 256 ints", n, device, epoch(ours), peers, lambda seen: seen == n)
+    run.compare("DataLoader epoch, batches of 256 ints", n, device, epoch(ours), peers, each_once(n))
 
-    rows = torch.rand(n, 32, device=device)
-    peers = {"torch DataLoader": epoch(data.DataLoader(data.TensorDataset(rows), 1024, shuffle=True))}
+    rows = torch.arange(float(n), device=device).repeat_interleave(32).view(n, 32)
+    peers = {"torch.randperm, split and index_select": epoch(_Split(rows))}
+    if not run.quick:
+        peers["torch DataLoader, item by item"] = epoch(data.DataLoader(data.TensorDataset(rows), 1024, shuffle=True))
     resident = epoch(gs.TensorLoader(rows, batch_size=1024, shuffle=True, seed=1))
-    run.compare("TensorLoader epoch, batches of 1,024 x 32 floats", n, device, resident, peers, lambda seen: seen == n)
+    run.compare("TensorLoader epoch, batches of 1,024 x 32 floats", n, device, resident, peers, each_once(n))
 
 
 def _seeded_samples(run: Run, n: int) -> None:
-    def epoch(loader: Iterable[Any]) -> Callable[[], int]:
-        return lambda: sum(map(len, loader))
-
     items: Any = range(n)
     ours, plain = (gs.DataLoader[int](items, 32, shuffle=True, seed=1, seed_samples=flag) for flag in (True, False))
     job, limits = "DataLoader epoch with seed_samples, batches of 32 ints", {"without seed_samples": epoch(plain)}
-    run.compare(job, n, CPU, epoch(ours), {}, lambda seen: seen == n, limits)
+    run.compare(job, n, CPU, epoch(ours), {}, each_once(n), limits)
 
 
 def _custom(run: Run, n: int) -> None:
@@ -87,28 +109,46 @@ def _first(run: Run, job: str, device: torch.device, n: int, make: Callable[[], 
         return next(iter(sampler))
 
     state = make().state_dict() | {"epoch": 3, "position": n - n // 3}
-    run.compare(f"first index{job}", n, device, lambda: next(iter(make())), peers, lambda index: 0 <= index < n)
-    run.compare(f"resume{job}", n, device, resumed, {}, lambda index: 0 <= index < n)
+    expected = make().indices(n - n // 3, 1, epoch=3).item()
+    run.compare(
+        f"first index, in a warm process{job}",
+        n,
+        device,
+        lambda: next(iter(make())),
+        peers,
+        lambda index: 0 <= index < n,
+    )
+    run.compare(f"resume{job}", n, device, resumed, {}, expected.__eq__)
 
 
 def _starts(run: Run, device: torch.device, n: int) -> None:
-    peers: dict[str, Any] = (
-        {"torch RandomSampler": lambda: next(iter(data.RandomSampler(range(n))))} if n <= 10**7 else {}
-    )
-    if n < 2**32 and run.has("grain"):
+    peers: dict[str, Any] = {}
+    if n <= 10**7:
+        peers["torch RandomSampler"] = lambda: next(iter(data.RandomSampler(range(n))))
+        peers["torch.randperm"] = lambda: int(torch.randperm(n, device=device)[0])
+    if run.has("grain"):
         import grain
 
         peers["Grain shuffle"] = lambda: grain.MapDataset.range(n).shuffle(seed=1)[0]
     _first(run, "", device, n, lambda: gs.RandomSampler(n, seed=1, device=device), peers)
     if n == 10**12:
         sizes = [n // 10**4 + 2 * i - 9999 for i in range(10**4)]
-        _first(run, ", mixture of 10,000", device, n, lambda: gs.MixtureSampler(sizes, alpha=0.7, device=device), {})
+        _first(
+            run,
+            ", mixture of 10,000",
+            device,
+            n,
+            lambda: gs.MixtureSampler(sizes, alpha=0.7, seed=1, device=device),
+            {},
+        )
         ranges = gs.WeightedRandomSampler.from_ranges
-        _first(run, ", 10 weighted ranges", device, n, lambda: ranges([n // 10] * 10, range(10), device=device), {})
+        _first(
+            run, ", 10 weighted ranges", device, n, lambda: ranges([n // 10] * 10, range(10), seed=1, device=device), {}
+        )
 
 
 def starts(run: Run) -> None:
-    for device, n in run.cases(10**3, *(() if run.tiny else (10**7, 10**9)), 10**12, stored=False):
+    for device, n in run.cases(10**3, *(() if run.tiny else (10**5, 10**7, 10**9)), 10**12, stored=False):
         _starts(run, device, n)
 
 
@@ -119,13 +159,14 @@ def _resume(run: Run, step: int) -> None:
         def resumed() -> Any:
             loader = make()
             loader.load_state_dict(state)
-            return next(iter(loader))
+            return next(iter(loader)).tolist(), expected
 
         loader = make()
         if not replay:
             loader.sampler.seek(4 * (step - 1))
-        last(zip(range(replay or 1), loader, strict=False))
-        state = loader.state_dict()
+        last(zip(range(replay or 1), batches := iter(loader), strict=False))
+        state = copy.deepcopy(loader.state_dict())
+        expected = next(batches).tolist()
         return resumed
 
     items: Any = range(10**7 if step < 10**7 else 10**12)
@@ -137,7 +178,7 @@ def _resume(run: Run, step: int) -> None:
     if step < 10**7:  # its sampler lists the epoch
         peers["torchdata with its own"] = resumer(lambda: StatefulDataLoader(items, 4, shuffle=True), step)
     ours = resumer(lambda: gs.DataLoader(items, 4, sampler=gs.RandomSampler(items, seed=1, device=CPU)), 0)
-    run.compare("DataLoader resume at step n", step, CPU, ours, peers, lambda batch: len(batch) == 4)
+    run.compare("DataLoader resume at step n", step, CPU, ours, peers, lambda pair: pair[0] == pair[1])
 
 
 def resume(run: Run) -> None:

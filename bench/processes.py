@@ -9,6 +9,8 @@ from gpusample.compute.engines import FALLBACK_WARNING
 
 from .harness import CPU, OURS, Figure, Run, figure
 
+FRESH = "first index, in a fresh process"
+
 _COLD = """
 import time, torch
 torch.zeros(1, device="{device}")
@@ -60,6 +62,22 @@ def cold(run: Run) -> None:
         for name, samples in (("empty", empty), ("filled", filled)):
             figures = {OURS: figure(samples), "torch.randperm": figure(peer)}
             run.record(f"cold start after import torch, {name} cache", 1000, device, "s", figures)
+
+
+def fresh(run: Run) -> None:
+    """A first index, with Numba's start in gpusample's time and its kernels in the cache."""
+    for n in () if run.quick else (10**5, 10**6, 3 * 10**6, 10**7, 3 * 10**7, 10**8):
+        works = {
+            OURS: f"import gpusample; assert next(iter(gpusample.RandomSampler({n}))) < {n}",
+            "torch RandomSampler": f"assert next(iter(torch.utils.data.RandomSampler(range({n})))) < {n}",
+            "torch.randperm": f"assert torch.randperm({n})[0] < {n}",
+        }
+        if n > 3 * 10**7:  # its list would take 5 GB
+            del works["torch RandomSampler"]
+        samples: dict[str, list[float]] = {name: [] for name in works}
+        for name in list(works) * 3:
+            samples[name].append(_number(_COLD.format(device="cpu", work=works[name]), OMP_NUM_THREADS="1"))
+        run.record(FRESH, n, CPU, "s", {name: figure(times) for name, times in samples.items()})
 
 
 def _peak(n: int, work: str, setup: str = "None") -> Figure:

@@ -10,6 +10,7 @@ import platform
 import re
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 import torch
 from llvmlite.binding import get_host_cpu_name
@@ -18,6 +19,7 @@ from gpusample.cli.doctor import versions
 
 from .bulk import SAME_ON_CPU
 from .harness import OURS, Figure, Row, Run
+from .processes import FRESH
 
 
 def machine() -> dict[str, str]:
@@ -40,7 +42,7 @@ def _rounded(value: float) -> str:
 
 def _amount(figure: Figure, unit: str) -> str:
     if unit != "s":
-        return f"{_rounded(figure.median) if figure.median < 100 else f'{figure.median:,.0f}'} {unit}"
+        return f"{_rounded(round(figure.median, 2))} {unit}"
     scale, name = next((pair for pair in ((1, "s"), (1e-3, "ms")) if figure.median >= pair[0]), (1e-6, "µs"))
     spread = f" ±{50 * (figure.high - figure.low) / figure.median:.0f}%" if figure.runs > 1 else ""
     return f"{_rounded(figure.median / scale)} {name}{spread}"
@@ -57,17 +59,24 @@ def _where(row: Row) -> str:
 
 def _ratios(row: Row) -> dict[str, float]:
     ours = row.figures[OURS].median
-    resolved = row.unit == "s" or ours >= 1  # less memory than that is noise
+    resolved = row.unit != "MB" or ours >= 1  # less memory than that is noise
     return {name: figure.median / ours for name, figure in row.figures.items() if name != OURS and resolved}
 
 
+def _paying(gains: dict[int, float]) -> str:
+    paying = [size for size in gains if all(gain > 1 for other, gain in gains.items() if other >= size)]
+    return f"from n = {_size(min(paying))}" if paying else "at no size measured"
+
+
 def _break_even(rows: list[Row]) -> list[str]:
-    """For each job on a GPU, the smallest size from which on it beats gpusample on the CPU."""
+    """The smallest sizes from which on a GPU beats the CPU, and a fresh process beats torch's."""
     lines = []
     for job in dict.fromkeys(row.job for row in rows if SAME_ON_CPU in row.figures):
         gains = {row.size: _ratios(row)[SAME_ON_CPU] for row in rows if row.job == job and SAME_ON_CPU in row.figures}
-        paying = [size for size in gains if all(gain > 1 for other, gain in gains.items() if other >= size)]
-        lines.append(f"- {job}: the GPU pays {f'from n = {_size(min(paying))}' if paying else 'at no size measured'}.")
+        lines.append(f"- {job}: the GPU pays {_paying(gains)}.")
+    for peer in dict.fromkeys(name for row in rows if row.job == FRESH for name in _ratios(row)):
+        gains = {row.size: _ratios(row)[peer] for row in rows if row.job == FRESH and peer in row.figures}
+        lines.append(f"- {FRESH}: gpusample beats {peer} {_paying(gains)}.")
     return lines
 
 
@@ -89,24 +98,36 @@ def table(run: Run, setting: dict[str, str]) -> str:
     return "\n".join([*lines, "", *_break_even(run.rows)]).rstrip() + "\n"
 
 
+PLOTTED = {
+    "permutation into a buffer": "A permutation",
+    "weighted, with replacement, n draws": "n weighted draws, table included",
+    "weighted, without replacement, n draws": "The same without replacement",
+    "iterating a sampler": "Iterating a sampler",
+    "first index, in a warm process": "First index, warm process",
+    FRESH: "First index, fresh process",
+}
+
+
 def plot(rows: list[Row], title: str, path: Path) -> None:
+    """Time against n, for the main jobs and their peers."""
     from matplotlib.figure import Figure as Picture
 
-    bars = {}
-    for row in rows:
-        torchs = [(name, ratio) for name, ratio in _ratios(row).items() if name.split(".")[0].split()[0] == "torch"]
-        if torchs and row.unit == "s" and not row.job.startswith("cold"):
-            bars[f"{row.job}; n = {_size(row.size)}; {_where(row)}"] = torchs[0][1]
-    picture = Picture(figsize=(10, 1.2 + 0.27 * len(bars)), layout="constrained")
-    axes, ratios = picture.subplots(), list(bars.values())
-    colours = ["#2a7ab0" if ratio > 1 else "#c8553d" for ratio in ratios]
-    drawn = axes.barh(list(bars), [ratio - 1 for ratio in ratios], left=1, color=colours)
-    axes.bar_label(drawn, [f"{_rounded(ratio)}x" for ratio in ratios], padding=3, fontsize=8)
-    axes.axvline(1, color="black", linewidth=0.8)
-    axes.set(xscale="log", xlabel="torch's time over gpusample's", title=title, ylim=(len(bars), -1))
-    axes.set_xlim(min([1, *ratios]) / 5, max([1, *ratios]) * 8)
-    axes.tick_params(axis="y", labelsize=8)
-    picture.savefig(path, dpi=100)
+    picture = Picture(figsize=(11, 6.4), layout="constrained")
+    for axes, (job, name) in zip(picture.subplots(2, 3).flat, PLOTTED.items(), strict=True):
+        lines: dict[str, dict[int, float]] = {}
+        for row in (row for row in rows if row.job == job and row.threads == 1):
+            for who, figure in row.figures.items():
+                label = re.sub(r" \(scaled.*", " (scaled)", who) + (f" on {row.device}" if row.device != "cpu" else "")
+                if who not in ("fill", "range", SAME_ON_CPU):
+                    lines.setdefault(label, {})[row.size] = figure.median
+        for label, points in lines.items():
+            style: dict[str, Any] = {"color": "black", "linewidth": 2} if label == OURS else {"linewidth": 1.2}
+            axes.loglog(list(points), list(points.values()), "o-", label=label, markersize=3, **style)
+        axes.set(title=name, xlabel="n", ylabel="seconds")
+        if lines:
+            axes.legend(fontsize=7, frameon=False)
+    picture.suptitle(title, fontsize=10)
+    picture.savefig(path, dpi=90)
 
 
 def write(run: Run, folder: Path, with_plot: bool) -> None:

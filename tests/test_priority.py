@@ -75,6 +75,7 @@ def test_a_target_that_rounds_up_to_the_total_reaches_no_empty_slot(kernels, dev
     ("indices", "priorities"),
     [
         ([2, 0], [3, 1]),
+        (list(torch.tensor([2, 0])), list(torch.tensor([3.0, 1.0], requires_grad=True))),
         (np.array([2, 0], ">u2"), np.float16([3, 1])),
         (torch.tensor([2, 9, 0], dtype=torch.int32)[::2], torch.tensor([[3.0], [1.0]], requires_grad=True)),
         (torch.tensor([[2, 2], [0, 2]]), torch.tensor([[9, 8], [1, 3]]).bfloat16()),
@@ -105,6 +106,7 @@ def test_a_bad_update_changes_nothing_and_is_reported_once(device, error, messag
         sampler.update([2] * 300 + [index, 77], [5.0] * 300 + [priority, 1])
         sampler.update([9], [1])
         reached.append(True)
+        sampler.load_state_dict(filled([1, 2, 0, 3, 4]).state_dict())
         sampler.state_dict()
     assert bool(reached) == (device.type == "cuda")
     sampler.check()

@@ -43,6 +43,8 @@ def test_a_matrix_goes_to_any_out_and_dtype(device, call):
     for out in (torch.empty(0, dtype=torch.int64, device=device), wide[:, 1::2], torch.empty(4, 3, device=device).T):
         assert call(seed=1, out=out) is out and out.tolist() == expected
     assert not wide[:, ::2].any() and call(seed=1, dtype=torch.uint8, device=device).tolist() == expected
+    with pytest.raises(ValueError, match=r"strided view of shape \(3,\)"):
+        call(out=wide[:, 0])
     with pytest.raises(ValueError, match="expanded view"):
         call(out=torch.empty(4, dtype=torch.int64).expand(3, 4))
 

@@ -44,7 +44,7 @@ def randperm(
         rows: Give a matrix of this many independent permutations. Row i is `Permutation(n, seed, epoch=i)`.
         count: Give only the first so many indices of each. The time follows the result's size, whatever n is.
         seed: An integer from 0 to 2^64 - 1. It gives the same result on every device and in every release.
-        generator: Gives the seed, and is advanced. With neither, torch's global generator does.
+        generator: Gives the seed, and is advanced. With neither, torch's global CPU generator does, on any device.
         device: Where it is computed and lands. By default that of `out` or `generator`, else torch's default.
         dtype: Any that holds every index exactly. By default, torch.int64.
         out: The tensor to resize and fill. One on the CPU, with a CUDA `device`, may exceed the GPU's memory.
@@ -135,7 +135,7 @@ def multinomial(
         replacement: Whether an index may be drawn again.
         input: torch's name for `weights`.
         seed: An integer from 0 to 2^64 - 1. It gives the same result on every device and in every release.
-        generator: Gives the seed, and is advanced. With neither, torch's global generator does.
+        generator: Gives the seed, and is advanced. With neither, torch's global CPU generator does, on any device.
         device: Where they are computed and land. By default that of `out`, `weights` or `generator`.
         dtype: Any that holds every index exactly. By default, torch.int64.
         out: The tensor to resize and fill.
@@ -217,7 +217,7 @@ def shuffle_slice(
         start: The first row of the slice.
         step: The slice's step.
         seed: An integer from 0 to 2^64 - 1. It gives the same result on every device and in every release.
-        generator: Gives the seed, and is advanced. With neither, torch's global generator does.
+        generator: Gives the seed, and is advanced. With neither, torch's global CPU generator does, on any device.
 
     Returns:
         A new tensor on the same device.

@@ -37,6 +37,8 @@ def destination(
     elif pinned and not out.is_pinned():
         raise ValueError("got pin_memory=True and an out that is not pinned: give only one")
     elif out.shape != shape:
+        if shape[1:] and not out.is_contiguous():  # resizing would write between its elements
+            raise ValueError(f"out is a strided view of shape {tuple(out.shape)}, and the result has shape {shape}")
         if out.untyped_storage().nbytes() < (out.storage_offset() + count) * out.itemsize:
             _require_resizable(out, count)
         out.resize_(shape)

@@ -36,10 +36,12 @@ def _tensor(name: str, values: Any) -> torch.Tensor:
     if isinstance(values, torch.Tensor):
         return memory.readable(name, values)
     try:
+        if isinstance(values, list | tuple) and values and isinstance(values[0], torch.Tensor):
+            return memory.readable(name, torch.stack(values))
         array = np.array(values)
         return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), copy=False))
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise TypeError(f"{name} must be a tensor, an array or a list of numbers: {error}") from None
+    except (TypeError, ValueError, RuntimeError):
+        raise TypeError(f"{name} must be a tensor, an array or a list of numbers, got {values!r:.80}") from None
 
 
 def _moved(values: torch.Tensor, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
@@ -132,11 +134,11 @@ class PrioritySampler:
 
     @tracers.uncompiled
     def update(self, indices: Any, priorities: Any) -> None:
-        """Set some priorities. If any index or priority is bad, none is set, and `check` describes the report.
+        """Set some priorities. If any index or priority is bad, none is set, and that is an error: see `check`.
 
         Args:
             indices: Slots, from 0 to capacity - 1. Of a repeated one, the last wins.
-            priorities: One for each index, or one number for all: finite and not negative. With 0, it is never drawn.
+            priorities: One for each index, or one number for all: from 0 to 2^990. A slot with 0 is never drawn.
         """
         slots, values = _tensor("indices", indices), _tensor("priorities", priorities)
         if (slots.dtype is torch.bool or slots.dtype.is_floating_point or slots.dtype.is_complex) and slots.numel():
@@ -223,5 +225,5 @@ class PrioritySampler:
         if not (good := (priorities >= 0) & (priorities <= _LARGEST)).all():
             raise ValueError(f"state['priorities'][{good.argmin()}] is {priorities[good.argmin()]}: {_RULE}")
         self._tree.copy_(_tree_of(np.abs(priorities)))
-        self._status.copy_(torch.tensor([draws, 0, 0, 0], device=CPU))
+        self._status[0] = draws  # an error that has not been reported still will be
         self._set_seed(seed)

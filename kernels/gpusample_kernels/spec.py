@@ -25,7 +25,7 @@ PHILOX_B = 0xCD9E8D57
 PHILOX_STEP_A = 0x9E3779B9
 PHILOX_STEP_B = 0xBB67AE85
 
-# The fewest pairs of rounds in any network. Three pairs fail the column test at every size.
+# The fewest pairs of rounds in any network. Three pairs fail the column test at both sizes tried, 2^16 and 2^22.
 LEAST_PAIRS = 4
 
 

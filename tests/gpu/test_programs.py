@@ -48,7 +48,7 @@ def test_the_benchmark_records_no_fallback_as_a_cuda_time(tmp_path):
     assert "Triton cannot be loaded" in run.stderr
 
 
-@pytest.mark.parametrize("page", ["samplers.md", "steps.md", "trainers.md"])
+@pytest.mark.parametrize("page", ["shuffling.md", "devices.md", "steps.md", "trainers.md"])
 def test_the_manuals_code_runs_where_there_are_gpus(tmp_path, page):
     for name in ("torchdata", "lightning", "accelerate", "transformers") if page == "trainers.md" else ():
         pytest.importorskip(name)

@@ -5,6 +5,7 @@ import os
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -52,3 +53,16 @@ def test_no_size_seed_or_position_recompiles(triton_device):
     for n, seed, start, count, step in [(1, 1, 0, 1, 1), (2**31, 2**63, 16, 16, 16), (2**62, 0, 2**32, 1025, -1)]:
         gs.Permutation(n, seed).block(start, count, step, out=torch.empty(count, dtype=torch.int64))
     assert len(block_rows()) == before
+
+
+@simulated
+def test_the_manual_has_each_kernels_instructions_and_bytes(triton_device):
+    from bench import instructions
+
+    table = (ROOT / "docs/benchmarks.md").read_text()
+    stated = [
+        tuple(float(cell.replace(",", "")) for cell in row)
+        for row in re.findall(r"\| ([\d,.]+) \| ([\d,.]+) \|\n", table)
+    ]
+    measured = [figures for job in instructions.jobs().values() for figures in instructions.measure(job).values()]
+    assert np.array(measured) == pytest.approx(np.array(stated), rel=0.15, abs=0.1)

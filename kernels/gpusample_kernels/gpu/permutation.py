@@ -122,8 +122,10 @@ def _strided_kernel(
 ) -> None:  # fmt: skip
     first, mine = share(count, BLOCK)
     epochs, position = locate((epoch, start, step, length), positions_ptr, first, mine, BLOCK)
-    pass_, x = divide(position, u64(size))
-    pass_ += epochs * u64(passes)
+    pass_, x = epochs, position
+    if passes != 1:
+        pass_, x = divide(position, u64(size))
+        pass_ += epochs * u64(passes)
     if in_size != 0:
         x = permute(x, (in_size, in_key, in_low_bits, in_rows, in_pairs), word(u64(in_key), pass_))
         pass_ = tl.zeros_like(pass_)

@@ -30,16 +30,19 @@ def _nodes(size: tl.tensor, level: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _child(values_ptr: tl.tensor, child: tl.tensor, count: tl.tensor) -> tl.tensor:
-    return tl.load(values_ptr + child, mask=child < count, other=0.0).to(tl.float64)
+def _children(values_ptr: tl.tensor, parent: tl.tensor, count: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Where a node's children start, and how many nodes their level has from there on."""
+    return values_ptr + parent * FANOUT, (count - parent * FANOUT).to(tl.int32)
 
 
 @triton.jit
-def _sum_of(children_ptr: tl.tensor, parent: tl.tensor, count: tl.tensor) -> tl.tensor:
-    total = tl.zeros(parent.shape, tl.float64)
+def _sum_of(values_ptr: tl.tensor, parent: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """NaN if any child is negative, which then spoils the root too."""
+    children_ptr, left = _children(values_ptr, parent, count)
+    total, nan = tl.zeros(parent.shape, tl.float64), tl.full([], NAN, tl.int64).to(tl.float64, bitcast=True)
     for number in tl.static_range(FANOUT):
-        value = _child(children_ptr, parent * FANOUT + number, count)
-        total += tl.where(value < 0, tl.full([], NAN, tl.int64).to(tl.float64, bitcast=True), value)  # spoils the root
+        value = tl.load(children_ptr + number, mask=number < left, other=0.0).to(tl.float64)
+        total += tl.where(value < 0, nan, value)
     return total
 
 
@@ -60,14 +63,14 @@ def _level_kernel(
 def _step(
     values_ptr: tl.tensor, count: tl.tensor, node: tl.tensor, target: tl.tensor, scale: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    first, running, before = node * FANOUT, tl.zeros_like(target), tl.zeros_like(target)
-    node = first
+    children_ptr, left = _children(values_ptr, node, count)
+    child, running, before = tl.zeros_like(left), tl.zeros_like(target), tl.zeros_like(target)
     for number in tl.static_range(FANOUT):
-        value = _child(values_ptr, first + number, count)
+        value = tl.load(children_ptr + number, mask=number < left, other=0.0).to(tl.float64)
         chosen = (value > 0) & (running <= target)
-        node, before = tl.where(chosen, first + number, node), tl.where(chosen, running, before)
+        child, before = tl.where(chosen, number, child), tl.where(chosen, running, before)
         running += value * scale
-    return node, target - before
+    return node * FANOUT + child, target - before
 
 
 @triton.jit
