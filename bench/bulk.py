@@ -112,7 +112,8 @@ def _weighted(run: Run, device: torch.device, n: int, count: int, replacement: b
     if device != CPU:
         peers[SAME_ON_CPU] = lambda: gs.multinomial(host, count, replacement, seed=1)
     elif not run.quick:
-        peers["NumPy choice"] = lambda: np.random.default_rng(0).choice(n, count, replacement, array / array.sum())
+        if n <= 10**5 or count < n:  # beyond that it takes minutes, and is the slowest by far
+            peers["NumPy choice"] = lambda: np.random.default_rng(0).choice(n, count, replacement, array / array.sum())
         if replacement and run.has("scipy"):
             from scipy.stats.sampling import DiscreteAliasUrn
 

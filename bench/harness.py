@@ -105,7 +105,9 @@ class Run:
         del result
         if self.tiny:
             return _Timing(work, 1, times, (), [seconds * times])
-        seconds = _once(work)[0] if seconds < 1.5 else seconds
+        if seconds > 8:  # too long for warming up to matter
+            return _Timing(work, 1, times, () if self.quick else (2, 5), [seconds * times])
+        seconds = _once(work)[0] if seconds < 4 else seconds
         rounds = ((3,) if self.quick else (0, 3, 6)) if seconds > 1.5 else range(0, ROUNDS, 3 if self.quick else 1)
         return _Timing(work, math.ceil(0.02 / seconds), times, rounds, [])
 

@@ -45,7 +45,7 @@ def train(name: str, loader: gpusample.DataLoader[torch.Tensor], held_out: torch
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--functions", type=int, default=3000, help="to train on")
+    parser.add_argument("--functions", type=int, default=500, help="to train on")
     texts = functions(parser.parse_args().functions + 64)
     held_out, texts = padded(texts[:64]).to("cuda" if torch.cuda.is_available() else "cpu"), texts[64:]
     lengths = [len(text) for text in texts]

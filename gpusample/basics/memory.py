@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -51,6 +52,14 @@ def require_array(name: str, array: np.ndarray) -> None:
         reach = sum((size - 1) * max(stride, 0) for size, stride in zip(array.shape, array.strides, strict=True))
         if not _reachable(array.ctypes.data + reach + array.itemsize - 1, False):
             raise ValueError(f"{name} is mapped from a file that was cut short")
+
+
+def to_be_read(array: np.ndarray) -> torch.Tensor:
+    """A tensor on the same memory. torch has no read-only tensors, and would warn of a read-only array."""
+    if not array.flags.writeable:
+        interface = array.__array_interface__ | {"data": (array.ctypes.data, False)}
+        array = np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
+    return torch.from_numpy(array)
 
 
 def readable(name: str, tensor: torch.Tensor) -> torch.Tensor:

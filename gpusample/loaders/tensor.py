@@ -1,6 +1,5 @@
 """Batches of tensors that are already on their device."""
 
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -25,8 +24,7 @@ def _as_tensor(name: str, value: Any) -> torch.Tensor:
     if isinstance(value, np.ndarray) and not isinstance(value, np.ma.MaskedArray) and value.dtype.kind in "biufc":
         if not value.dtype.isnative or any(stride < 0 or stride % value.itemsize for stride in value.strides):
             value = np.ascontiguousarray(value, value.dtype.newbyteorder("="))
-        with warnings.catch_warnings(action="ignore"):  # that it is read-only: it is only read
-            value = torch.from_numpy(value)
+        value = memory.to_be_read(value)
     if isinstance(value, Subset):
         raise TypeError(f"{name} is a Subset: pass its dataset, and sampler=SubsetRandomSampler(subset.indices)")
     if not isinstance(value, torch.Tensor) or value.ndim == 0:

@@ -20,13 +20,9 @@ _LATER = "Only what lies ahead of the state's position may change"
 
 def _weights_hash(heap: np.ndarray, sizes: np.ndarray) -> str:
     """Of the first stage, with its sources."""
-    half, rows = len(heap) // 2, np.zeros((len(heap), 5), np.uint64)
-    used = heap[half:, 0]
-    rows[:half, :4], rows[half:, 0], rows[half:, 1:] = (
-        heap[:half],
-        (sizes.cumsum() - sizes)[used],
-        spec.shapes(sizes[used]),
-    )
+    used, rows = trees.sources_of(heap), np.zeros((len(heap), 5), np.uint64)
+    rows[: len(used), :4] = heap[: len(used)]
+    rows[len(used) :] = np.column_stack([(sizes.cumsum() - sizes)[used], spec.shapes(sizes[used])])
     return digest(rows)
 
 
@@ -46,9 +42,9 @@ class History:
         self._starts, self._sizes, self._kinds, self._length = starts, np.array(sizes), kinds, length
         self._stages, self._heaps, self._given = stages, heaps, given
         self.weights = _weights_hash(heaps[0], self._sizes)
-        firsts = np.array(starts) if stages[1:] else self._sizes
+        firsts = self._sizes.cumsum() - self._sizes
         self._marks = [
-            f"{one.start}:{digest(heap[: len(heap) // 2], firsts[heap[len(heap) // 2 :, 0]])[:8]}"
+            f"{one.start}:{digest(heap[: len(heap) // 2], firsts[trees.sources_of(heap)])[:8]}"
             for one, heap in zip(stages[1:], heaps[1:], strict=True)
         ]
         self._newest = (-1, "")
@@ -68,7 +64,7 @@ class History:
         if newest[0] != begun:
             text = f" stages={','.join(self._marks[:begun])}" if begun else ""
             if begun or self._kinds:
-                used = np.unique(np.concatenate([heap[len(heap) // 2 :, 0] for heap in self._heaps[: begun + 1]]))
+                used = np.unique(np.concatenate([trees.sources_of(heap) for heap in self._heaps[: begun + 1]]))
                 if begun or self._kinds.keys() & set(used.tolist()):
                     text += f" sources={','.join(map(self._source, used.tolist()))}"
             self._newest = newest = begun, text

@@ -26,6 +26,10 @@ def tree(weights: list[int]) -> np.ndarray:
     return heap
 
 
+def sources_of(heap: np.ndarray) -> np.ndarray:
+    return heap[len(heap) // 2 :, 0]
+
+
 def word(key: int | np.ndarray, i: np.ndarray) -> np.ndarray:
     """Output i of SplitMix64, for arrays of uint64."""
     z = (i + 1) * np.uint64(GOLDEN) + np.asarray(key, np.uint64)

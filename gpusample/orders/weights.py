@@ -1,7 +1,6 @@
 """Weights as callers hold them, to weights as the orders need them."""
 
 import math
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -58,10 +57,7 @@ def as_weights(weights: Any, matrix: bool = False) -> torch.Tensor:
         return (values if values.dtype is torch.float32 else values.double()).contiguous()
     with np.errstate(over="ignore"):  # a long double that is too large is reported as infinite
         array = np.require(values, np.float32 if np.can_cast(values.dtype, np.float32) else np.float64, ["C", "A"])
-    if not array.flags.writeable:  # torch has no read-only tensors, and warns
-        interface = array.__array_interface__ | {"data": (array.ctypes.data, False)}
-        array = np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
-    return torch.from_numpy(array)
+    return memory.to_be_read(array)
 
 
 def refuse_bad(weights: torch.Tensor, name: str = "weights") -> None:

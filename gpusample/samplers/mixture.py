@@ -88,7 +88,9 @@ def _shares(sizes: list[int], weights: Any, alpha: float | None) -> list[float] 
 
 @with_common_arguments
 class MixtureSampler(Sampler):
-    """Indices into sources laid end to end, in exact shares. A plain one repeats nothing until it is used up.
+    """Indices into sources laid end to end, in exact shares that may change during a run.
+
+    A source repeats nothing until it is used up, unless it is a sampler whose own order does.
 
     Args:
         sizes: A list of sizes or datasets, or a `ConcatDataset`. In a list, a source may also be a gpusample sampler
