@@ -117,7 +117,11 @@ def plot(rows: list[Row], title: str, path: Path) -> None:
         lines: dict[str, dict[int, float]] = {}
         for row in (row for row in rows if row.job == job and row.threads == 1):
             for who, figure in row.figures.items():
-                label = re.sub(r" \(scaled.*", " (scaled)", who) + (f" on {row.device}" if row.device != "cpu" else "")
+                label = (
+                    re.sub(r" \(scaled.*", "", who)
+                    + " (scaled)" * (who.startswith("Grain") and job.startswith("iterating"))
+                    + (f" on {row.device}" if row.device != "cpu" else "")
+                )
                 if who not in ("fill", "range", SAME_ON_CPU):
                     lines.setdefault(label, {})[row.size] = figure.median
         for label, points in lines.items():

@@ -11,7 +11,7 @@ from gpusample_kernels import spec
 
 from ..basics import callers, checks, memory, seeds, tracers
 from ..compute import dispatch
-from ..compute.engines import Engine
+from ..compute.engines import Engine, cpu_engine
 from ..devices import choice, forks
 from ..devices.choice import CPU, Device, Target
 from .state import FORMAT, check_keys
@@ -127,7 +127,10 @@ class PrioritySampler:
                 "this PrioritySampler is a copy in a DataLoader's worker: it sees no later update, and every worker "
                 "draws the same slots. Call sample in the training loop, and fetch those items there"
             )
-        result = dispatch.run(_FAMILIES, self._target, where_the_kernels_are)
+        if self._target.device == CPU and self._tree.is_cpu and choice.mode() != "triton":  # nothing can fall back
+            result = work(cpu_engine())
+        else:
+            result = dispatch.run(_FAMILIES, self._target, where_the_kernels_are)
         if self._target.device == CPU:
             self.check()
         return result
@@ -145,7 +148,7 @@ class PrioritySampler:
             raise TypeError(f"indices must be integers, got {slots.dtype}")
         if values.dtype.is_complex:
             raise TypeError(f"priorities must be real numbers, got {values.dtype}")
-        if values.shape != slots.shape or slots.ndim != 1:
+        if slots.ndim != 1 or values.shape != slots.shape:
             if values.ndim and values.squeeze().shape != slots.squeeze().shape:
                 shapes = f"got shape {tuple(values.shape)} for indices of {tuple(slots.shape)}"
                 raise ValueError(f"priorities must be one number or one for each index, {shapes}")

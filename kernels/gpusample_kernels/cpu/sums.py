@@ -17,7 +17,7 @@ from ..spec import (
     tree_size,
 )
 from ._jit import Buffer, after, buffer, get, helper, kernel, put, store, take
-from ._lanes import Lanes, arange, as_bits, as_float, lane, minimum, read, where, write
+from ._lanes import Lanes, any_of, arange, as_bits, as_float, lane, minimum, read, where, write
 from .bits import philox
 from .race import race_rows
 from .weights import WIDTH, decode, load_weights
@@ -66,6 +66,25 @@ def _build_kernel(sums: Buffer, weights: Buffer, size: int) -> None:
 
 
 @helper
+def _step(values: Buffer, starts: Lanes, count: int, node: Lanes, target: Lanes, scale: Lanes) -> tuple[Lanes, Lanes]:
+    """To a child, in a level of `count` nodes."""
+    first = node = node << FANOUT_BITS
+    running = before = as_float(node & 0)
+    ragged = any_of(first + FANOUT > count)
+    for number in range(FANOUT):
+        child = first + number
+        if ragged:
+            value = where(child < count, take(values, starts + minimum(child, count - uint64(1))), 0)
+        else:
+            value = take(values, starts + child)
+        value = decode(value, values[2])
+        chosen = (value > 0) & (as_bits(running) <= as_bits(target))
+        node, before = where(chosen, child, node), where(chosen, running, before)
+        running = running + as_float(value) * scale
+    return node, target - before
+
+
+@helper
 def _descend(sums: Buffer, weights: Buffer, size: int, rows: Lanes, bits: Lanes) -> Lanes:
     """All lanes go down a level at a time, so that their cache misses overlap."""
     level, place = _height(size)
@@ -73,22 +92,11 @@ def _descend(sums: Buffer, weights: Buffer, size: int, rows: Lanes, bits: Lanes)
     total = take(sums, tops + place)
     scale = where(total < TINY, 2.0**500, 1.0)
     target = (as_float((bits >> 12) | ONE) - 1.0) * (as_float(total) * scale)
-    while level:
+    while level > 1:
         level -= uint64(1)
-        count = _nodes(size, level)
-        place -= count
-        values, starts = (sums, tops + place) if level else (weights, rows * size)
-        first = node = node << FANOUT_BITS
-        running = before = as_float(bits & 0)
-        for number in range(FANOUT):
-            child = first + number
-            value = take(values, starts + minimum(child, count - uint64(1)))
-            value = where(child < count, decode(value, values[2]), 0)
-            chosen = (value > 0) & (as_bits(running) <= as_bits(target))
-            node, before = where(chosen, child, node), where(chosen, running, before)
-            running = running + as_float(value) * scale
-        target = target - before
-    return node
+        place -= _nodes(size, level)
+        node, target = _step((sums[0], sums[1], uint64(8)), tops + place, _nodes(size, level), node, target, scale)
+    return _step(weights, rows * size, size, node, target, scale)[0]
 
 
 @kernel
