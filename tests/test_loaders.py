@@ -200,3 +200,9 @@ BAD = [
 def test_what_cannot_be_exact_is_refused(message, call):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+def test_a_loader_with_a_generator_leaves_the_global_one_to_dropout():
+    before = torch.get_rng_state()
+    list(gs.DataLoader(range(9), 2, shuffle=True, seed=7, generator=torch.Generator()))
+    assert torch.get_rng_state().equal(before)
