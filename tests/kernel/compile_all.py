@@ -78,4 +78,6 @@ for name in dict.fromkeys(name for family in FAMILIES.values() for name in famil
     for variant in VARIANTS.get(name, [Variant()]):
         with contextlib.suppress(WrongAnswer):  # nothing runs
             verify_kernel(gpu, torch.device("cpu"), name, variant)
+for dtype in (torch.float32, torch.float64):  # its check stops at a wrong answer, before the cases that race
+    gpu.row_draws(torch.ones(2, 9, dtype=dtype), 2, False, 0, 0)
 print(json.dumps(reports))
