@@ -18,8 +18,8 @@ CALLS = {
     "randperm out": lambda x, seed: gs.randperm(x.shape[0], seed=seed, out=torch.empty_like(x)),
     "multinomial": lambda x, seed: gs.multinomial(x + 1, x.shape[0] // 2, seed=seed, dtype=torch.int32),
     "with replacement": lambda x, seed: gs.multinomial(x, 40, True, seed=seed),
-    "rows": lambda x, seed: gs.randperm(x.shape[0], rows=x.shape[0] // 9, count=7, seed=seed),
-    "matrix": lambda x, seed: gs.multinomial((x + 1).repeat(3, 1), 9, seed=seed),
+    "rows": lambda x, seed: gs.randperm(x.shape[0], rows=x.shape[0] // 9, count=7, seed=seed).flatten(),
+    "matrix": lambda x, seed: gs.multinomial((x + 1).repeat(3, 1), 9, seed=seed).flatten(),
     "shuffle_slice": lambda x, seed: gs.shuffle_slice(x, 1, 2, seed=seed),
 }
 PERMUTATION = {
@@ -91,7 +91,8 @@ def test_a_generator_serves_outside_a_whole_graph():
 
 def test_fake_tensors_get_shapes_and_gradients_reach_the_shuffled_rows():
     with FakeTensorMode():
-        assert [call(x(50), 1).shape[0] for call in (CALLS | PERMUTATION).values()] == [50, 50, 25, 40, 25, 50, 49]
+        sizes = [call(x(50), 1).shape[0] for call in (CALLS | PERMUTATION).values()]
+        assert sizes == [50, 50, 25, 40, 35, 27, 25, 50, 49]
     gradient = torch.func.grad(lambda x: gs.shuffle_slice(x, seed=1)[:3].sum())(x(9))
     assert gradient.nonzero().flatten().tolist() == sorted(gs.randperm(9, seed=1)[:3].tolist())
 
