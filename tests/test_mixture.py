@@ -80,6 +80,27 @@ def test_every_rank_sees_the_mixture(world, share):
     assert (own.indices(0, steps) < 10**9).equal(rare[:, 1])
 
 
+RUNS = {
+    "even": ([10**6] * 64, [1] * 64),
+    "many": ([10**5 + 7 * i for i in range(1000)], np.linspace(1, 3, 1000)),
+    "tiny sources": ([1, 2, 31, 32, 33, 1025], [1, 2, 3, 4, 5, 6]),
+    "each far lighter than the last": ([1000] * 20, 0.3 ** np.arange(20)),
+    "one too light to be drawn": ([50, 50, 50], [1e-300, 1, 1e-4]),
+    "one source": ([70_001], [1]),
+}
+
+
+@pytest.mark.parametrize("case", RUNS)
+@pytest.mark.parametrize("world", [1, 3, 4])
+def test_dealing_whole_windows_gives_what_dealing_each_position_does(case, world):
+    sizes, weights = RUNS[case]
+    options = {"num_samples": 150_300, "seed": 5, "stages": {10**12 * 150_300 + 9000: weights[::-1]}}
+    ranks = [gs.MixtureSampler(sizes, weights, rank=r, num_replicas=12, **options) for r in range(world - 1, 12, world)]
+    singly = torch.stack([rank.indices(epoch=10**12) for rank in ranks], 1).flatten()
+    sampler = gs.MixtureSampler(sizes, weights, rank=world - 1, num_replicas=world, **options)
+    assert sampler.indices(5, epoch=10**12).equal(singly[5:])
+
+
 def test_alpha_makes_shares_follow_a_power_of_the_size():
     sizes = [100, 0, 10_000, 40_000]
     for alpha, expected in [(0.5, [100, 0, 1000, 2000]), (0, [1033, 0, 1033, 1033])]:

@@ -21,6 +21,7 @@ if numba.config.DISABLE_JIT:
 
 # A contiguous tensor: its address, its number of elements and their size in bytes.
 Buffer = NewType("Buffer", tuple[int, int, int])
+NO_BUFFER = Buffer((0, 0, 8))
 
 # A function of other kernels. Numba makes a float of uint64 + int64, so scalar constants in them are `uint64(...)`.
 helper = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, error_model="numpy")
@@ -28,11 +29,11 @@ helper = numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=
 
 def buffer(tensor: torch.Tensor | None) -> Buffer:
     if tensor is None:
-        return Buffer((0, 0, 8))
+        return NO_BUFFER
     address, count = tensor.data_ptr(), tensor.numel()
     if count and not address:  # one of gpusample's own, made under a mode that is in force
         raise RuntimeError("gpusample's samplers cannot run while tensors are fake or functionalised")
-    return Buffer((address, count, tensor.element_size()))
+    return Buffer((address, count, tensor.itemsize))
 
 
 def _numba_type(annotation: Any) -> Any:

@@ -97,7 +97,7 @@ for _function, *_instructions in (
     _operator(_function, *_instructions)
 
 
-def _pick(builder: Any, a: Any, b: Any, elements: Iterable[int]) -> Any:
+def _shuffle(builder: Any, a: Any, b: Any, elements: Iterable[int]) -> Any:
     """The given elements of `a` followed by `b`."""
     elements = list(elements)
     return builder.shuffle_vector(a, b, ir.VectorType(_I32, len(elements))(elements))
@@ -107,7 +107,7 @@ def _join(builder: Any, even: Any, odd: Any, half: int) -> Any:
     """Alternate the low (0) or high (1) halves of two uint64 vectors."""
     count = 2 * even.type.count
     even, odd = (builder.bitcast(x, ir.VectorType(_I32, count)) for x in (even, odd))
-    return _pick(builder, even, odd, (i // 2 * 2 + half + i % 2 * count for i in range(count)))
+    return _shuffle(builder, even, odd, (i // 2 * 2 + half + i % 2 * count for i in range(count)))
 
 
 def _split(builder: Any, x: Any) -> tuple[Any, Any]:
@@ -124,11 +124,12 @@ def _narrow(builder: Any, x: Any, _: Any) -> Any:
     `widen` undoes that. A condition made from lanes of one width therefore cannot select lanes of the other.
     """
     count = x.type.count
-    return _join(builder, _pick(builder, x, x, range(count // 2)), _pick(builder, x, x, range(count // 2, count)), 0)
+    first, second = (_shuffle(builder, x, x, half) for half in (range(count // 2), range(count // 2, count)))
+    return _join(builder, first, second, 0)
 
 
 def _widen(builder: Any, x: Any, _: Any) -> Any:
-    return _pick(builder, *_split(builder, x), range(x.type.count))
+    return _shuffle(builder, *_split(builder, x), range(x.type.count))
 
 
 def _conversion(dtype: Any, instruction: str, on_vectors: Callable[..., Any] | None = None) -> Any:
@@ -146,8 +147,10 @@ def _conversion(dtype: Any, instruction: str, on_vectors: Callable[..., Any] | N
 
 narrow = _conversion(types.uint32, "trunc", _narrow)
 widen = _conversion(types.uint64, "zext", _widen)
-truncate = _conversion(types.uint32, "trunc")  # these two keep the order of memory: for `write` and `read` alone
+truncate = _conversion(types.uint32, "trunc")  # these four keep the order of memory, unlike those two
 extend = _conversion(types.uint64, "zext")
+as_uint8 = _conversion(types.uint8, "trunc")
+as_uint16 = _conversion(types.uint16, "zext")
 as_float = _conversion(types.float64, "bitcast")
 as_bits = _conversion(types.uint64, "bitcast")
 
@@ -211,8 +214,33 @@ def lane(_: Any, x: Any, i: Any) -> Any:
     return x.dtype(x, i), lambda context, builder, signature, values: builder.extract_element(*values)
 
 
+@intrinsic
+def pick(_: Any, table: Any, indices: Any) -> Any:
+    """table[i] for each i. LLVM turns these steps into a byte shuffle where the processor has one."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        result = values[0]
+        for i in map(_I32, range(table.count)):
+            picked = builder.extract_element(values[0], builder.extract_element(values[1], i))
+            result = builder.insert_element(result, picked, i)
+        return result
+
+    return table(table, indices), emit
+
+
 def _pointer(builder: Any, address: Any, to: Any) -> Any:
     return builder.inttoptr(address, to.as_pointer())
+
+
+@intrinsic(prefer_literal=True)
+def on_stack(_: Any, words: Any) -> Any:
+    """The address of a constant number of 8-byte words. They last until the helper that asks for them returns."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        with builder.goto_entry_block():
+            return builder.ptrtoint(builder.alloca(ir.ArrayType(_I64, words.literal_value)), _I64)
+
+    return types.uint64(words), emit
 
 
 @intrinsic

@@ -2,7 +2,7 @@
 
 from numba import uint64
 
-from ..spec import GOLDEN, MIX_A, MIX_B, PHILOX_A, PHILOX_B, PHILOX_STEP_A, PHILOX_STEP_B, Span
+from ..spec import GOLDEN, MIX_A, MIX_B, PHILOX_A, PHILOX_B, PHILOX_STEP_A, PHILOX_STEP_B, ROUND_A, ROUND_B, Span
 from ._jit import Buffer, field, helper, load
 from ._lanes import Lanes, any_of, mulhi, narrow, where, widen
 
@@ -14,6 +14,13 @@ def word(key: Lanes, i: Lanes) -> Lanes:
     z = (z ^ (z >> uint64(30))) * uint64(MIX_A)
     z = (z ^ (z >> uint64(27))) * uint64(MIX_B)
     return z ^ (z >> uint64(31))
+
+
+@helper
+def round_hash(x: Lanes, key: Lanes) -> Lanes:
+    """That of a Feistel round, on uint32."""
+    h = x * ROUND_A + key
+    return (h ^ (h >> 15)) * ROUND_B
 
 
 @helper

@@ -3,16 +3,21 @@
 from typing import Any
 
 import torch
-from numba import uint64
+from numba import int64, uint16, uint64
 
 from ..spec import MASK64, WINDOW, WINDOW_BITS, Network, Span
 from ._jit import Buffer, after, buffer, field, get, helper, kernel, put, store
-from ._lanes import Lanes, any_of, arange, lane, mulhi, where
+from ._lanes import Lanes, any_of, arange, copy_bytes, mulhi, on_stack, read, where, write
 from .bits import divide, locate, search, word
-from .permutation import permute, write_block
+from .permutation import permute
+from .small import CELL_WORDS, follow, write_cells
 
 WIDTH = 16
-RUN = 2**15  # consecutive draws that go down a tree together
+RUN_WIDTH = 32
+TILE = 256  # marks that are hashed at once
+RUN = 2**16  # consecutive draws that go down a tree together. A place among them is a uint16
+STACK_WORDS = 4 * 32  # a tree has at most 21 levels
+MOST_STEP = 4  # beyond this, dealing the draws that are skipped costs more than dealing each alone
 
 
 @helper
@@ -84,55 +89,92 @@ def _count(heap: Buffer, key: int, node: int, draws: int) -> int:
 
 
 @helper
-def _divide_run(
-    heap: Buffer, key: int, node: int, draw: int, run: Buffer, halves: Buffer, marks: Buffer
-) -> tuple[int, int]:
-    """Copy a node's run to `halves`, the lighter child's part first. Returns that child's first draw, and its count."""
+def _divide_run(heap: Buffer, key: int, node: int, draw: int, run: int, count: int) -> tuple[int, int]:
+    """Copy the places at `run` to just after them, the lighter child's first. Returns its first draw, and its count.
+
+    That child's draw j is the node's draw (j * total + max(light - 1, mark j)) // light. Here j * total is kept as a
+    quotient and a rest, counted from the start of the run.
+    """
     light, total, key = field(heap, node, 4, 0), field(heap, node, 4, 1), word(key, node)
     due = _count(heap, key, node, draw)
-    count = _count(heap, key, node, draw + run[1]) - due
-    for i in range(count + uint64(2)):  # the child gets its next draw when light * draws reaches that
-        put(marks, i, (due + i) * total + max(light, mulhi(word(key, due + i), total) + uint64(1)))
-    reached, taken, mark = draw * light, uint64(0), get(marks, 0)
-    for i in range(run[1]):  # without branches, which would be guessed wrongly, and with the next mark loaded early
-        hit = uint64(0) - uint64(mark - reached <= light)
-        put(halves, count + i - taken + (hit & (taken + taken - count - i)), get(run, i))
-        mark += hit & (get(marks, taken + uint64(1)) - mark)
-        reached, taken = reached + light, taken - hit
-    return due, count
+    taken = _count(heap, key, node, draw + count) - due
+    lighter, source, tile = run + count + count, run, (on_stack(TILE), uint64(TILE), uint64(8))
+    heavier = lighter + taken + taken
+    if taken:
+        quotient, rest = divmod(int64(due * total - draw * light), int64(light))
+        quotient, rest, reciprocal = uint64(quotient), uint64(rest), uint64(MASK64) // light
+        (whole, part), least = divmod(total, light), field(heap, node, 4, 2) - uint64(1)  # whose mark is light - 1
+        for first in range(uint64(0), taken, uint64(TILE)):
+            some = min(taken - first, uint64(TILE))
+            for j in range(uint64(0), some, uint64(8)):  # in lanes, or the maximum becomes a branch, often missed
+                hashed = word(key, due + first + j + arange(8))
+                write(tile[0] + (j << uint64(3)), where(hashed < least, least, hashed))
+            for j in range(some):
+                reach = rest + mulhi(get(tile, j), total)
+                more = mulhi(reach, reciprocal)
+                hit = run + (quotient + more + uint64(reach - more * light >= light) << uint64(1))
+                write(lighter, read(hit, uint16(0)))
+                write(heavier, read(source, arange(2)))  # most gaps fit these 16 bytes, and what lies beyond is free
+                if hit - source > 16:
+                    copy_bytes(heavier, source, hit - source)
+                lighter, heavier, source = lighter + uint64(2), heavier + hit - source, hit + uint64(2)
+                rest += part
+                quotient, rest = quotient + whole + uint64(rest >= light), min(rest, rest - light)
+    copy_bytes(heavier, source, run + count + count - source)
+    return due, taken
 
 
 @helper
-def _note(nodes: Buffer, node: int, start: int, count: int, draw: int) -> None:
-    for column, value in enumerate((start, count, draw)):
-        put(nodes, uint64(3) * node + uint64(column), value)
+def _read_run(out: Buffer, row: Buffer, key: int, draw: int, run: int, count: int) -> None:
+    """Write the indices of a source's consecutive draws to their places."""
+    first, size, ways, lanes = get(row, 0), get(row, 1), get(row, 5), arange(RUN_WIDTH)
+    net, first_key = Network(size, key, get(row, 2), get(row, 3), get(row, 4)), word(key, first)
+    (pass_, x), tile = divmod(draw, size), on_stack(RUN_WIDTH)
+    for done in range(uint64(0), count, uint64(RUN_WIDTH)):
+        if ways:
+            write(tile, ((draw + done + lanes) * ways + first) ^ uint64(MASK64))
+        else:
+            positions, tweak = x + lanes, (lanes & 0) + word(first_key, pass_)
+            x += uint64(RUN_WIDTH)
+            if x >= size:
+                passes, positions = divide(positions, size)
+                tweak, pass_, x = word(first_key, pass_ + passes), pass_ + x // size, x % size
+            write(tile, first + permute(positions, net, tweak))
+        for i in range(min(count - done, uint64(RUN_WIDTH))):
+            place = read(run + (done + i << uint64(1)), uint16(0))
+            write(out[0] + (uint64(place) << uint64(3)), read(tile + (i << uint64(3)), uint64(0)))
+
+
+@helper
+def _push(stack: Buffer, height: int, entry: tuple[int, int, int, int]) -> int:
+    """Returns the new height. A run without draws is left out."""
+    for column, value in enumerate(entry):
+        write(stack[0] + (uint64(4) * height + uint64(column) << uint64(3)), value)
+    return height + uint64(entry[3] > 0)
 
 
 @helper
 def _deal(heap: Buffer, sources: Buffer, leaves: int, draw: int, count: int, keys: Any, scratch: Buffer) -> None:
-    """Write the index of each of some consecutive draws to the start of `scratch`.
+    """Write the index of each of some consecutive draws to the start of `scratch`. The rest of it holds their places.
 
-    After that come room for marks, two copies of the draws' places that alternate from level to level, and for each
-    node (where its places are, how many, its first draw).
+    The tree is walked depth first, with a stack of (node, its first draw, the address of its places, how many).
     """
-    scratch = scratch[0], scratch[1], uint64(8)  # type: ignore[assignment]  # a constant spares `put` its branch
-    marks, places, nodes = after(scratch, RUN), after(scratch, 2 * RUN + 2), after(scratch, 4 * RUN + 2)
+    stack, run = (on_stack(STACK_WORDS), uint64(STACK_WORDS), uint64(8)), after(scratch, RUN)[0]
     for i in range(count):
-        put(places, i, i)
-    _note(nodes, uint64(1), uint64(0), count, draw)
-    for node in range(uint64(1), leaves + leaves):
-        start, count, draw = field(nodes, node, 3, 0), field(nodes, node, 3, 1), field(nodes, node, 3, 2)
-        run, other = (after(places, start)[0], count, uint64(8)), start ^ uint64(RUN)
+        write(run + i + i, uint16(i))
+    height = _push(stack, uint64(0), (uint64(1), draw, run, count))
+    while height:
+        height -= uint64(1)
+        node, draw = field(stack, height, 4, 0), field(stack, height, 4, 1)
+        run, count = field(stack, height, 4, 2), field(stack, height, 4, 3)
         if node < leaves:
-            due, taken = _divide_run(heap, keys[0], node, draw, run, after(places, other), marks)
-            _note(nodes, field(heap, node, 4, 3), other, taken, due)
-            _note(nodes, field(heap, node, 4, 3) ^ uint64(1), other + taken, count - taken, draw - due)
-        for i in range(uint64(0), count if node >= leaves else uint64(0), uint64(WIDTH)):
-            draws = draw + field(heap, node, 4, 1) + i + arange(WIDTH)
-            indices = _read_source(sources, keys[1], field(heap, node, 4, 0), draws)
-            for j in range(WIDTH):
-                if i + uint64(j) < count:
-                    put(scratch, get(run, i + uint64(j)), lane(indices, j))
+            due, taken = _divide_run(heap, keys[0], node, draw, run, count)
+            child, run = field(heap, node, 4, 3), run + count + count
+            height = _push(stack, height, (child, due, run, taken))
+            height = _push(stack, height, (child ^ uint64(1), draw - due, run + taken + taken, count - taken))
+        else:
+            row = after(sources, uint64(6) * field(heap, node, 4, 0))
+            _read_run(scratch, row, keys[1], draw + field(heap, node, 4, 1), run, count)
 
 
 @kernel
@@ -140,10 +182,11 @@ def _runs_kernel(
     out: Buffer, scratch: Buffer, table: Buffer, stage_count: int, source_count: int,
     span: Span, whole: Network, last: Network, tree_key: int, source_key: int,
 ) -> None:  # fmt: skip
-    """Consecutive places of one epoch. A node's draws are then consecutive too, and need no multiplication each."""
-    sources, tile = after(table, uint64(4) * stage_count), after(scratch, RUN)
+    """Close places of one epoch. Whole windows are dealt at once, so that each node's draws are consecutive."""
+    sources, cells = after(table, uint64(4) * stage_count), on_stack(CELL_WORDS)
     heaps, origin = after(sources, uint64(6) * source_count), span.epoch * span.length
-    position, end, size = span.start, span.start + out[1], uint64(WINDOW)
+    position, end = span.start, span.start + (out[1] - uint64(1)) * span.step + uint64(1)
+    done, size = uint64(0), uint64(WINDOW)
     while position < end:
         start = position - position % size
         stage = search(table, 4, uint64(0), stage_count, origin + start)
@@ -152,13 +195,12 @@ def _runs_kernel(
             stop = min(stop, field(table, stage + uint64(1), 4, 0) - origin)
         heap, draw = after(heaps, uint64(4) * field(table, stage, 4, 2)), origin + start + field(table, stage, 4, 1)
         _deal(heap, sources, field(table, stage, 4, 3), draw, stop - start, (tree_key, source_key), scratch)
-        while position < min(stop, end):
-            window, x = divmod(position, size)
-            net, count = last if window == span.length // size else whole, min(size - x, end - position)
-            write_block((tile[0], count, uint64(8)), net, word(word(whole.key, span.epoch), window), x, uint64(1))
-            for i in range(count):
-                put(out, position - span.start + i, get(scratch, position - x - start + get(tile, i)))
-            position += count
+        for edge in range(start, stop, size):
+            net = last if edge + size > span.length else whole
+            write_cells(cells, net, word(word(whole.key, span.epoch), edge // size))
+            while position < min(edge + net.size, end):
+                put(out, done, get(scratch, edge - start + follow(cells, net.size, position - edge)))
+                done, position = done + uint64(1), position + span.step
 
 
 def mixture(
@@ -184,8 +226,9 @@ def mixture(
       ratio), the lighter child), and the rest are (a source, what it adds to a draw's number, 0, 0).
     """
     counts, keys = (stages, sources), (tree_key, source_key)
-    if positions is None and span.step == 1 and min(len(out), span.length, RUN) >= 4 * max(WINDOW, sources):
-        scratch = torch.empty(4 * RUN + 2 + 6 * sources, dtype=torch.int64, device="cpu")
+    if positions is None and span.step <= MOST_STEP and min(len(out), span.length, RUN) >= 4 * max(WINDOW, sources):
+        places = (sources.bit_length() + 1) * RUN // 4 + 2  # a run for each level, and the overhang of a copy
+        scratch = torch.empty(RUN + places, dtype=torch.int64, device="cpu")
         for part, inside in span.by_epoch(len(out)):
             _runs_kernel(buffer(out[part]), buffer(scratch), buffer(table), *counts, inside, whole, last, *keys)
     else:

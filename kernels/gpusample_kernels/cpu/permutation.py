@@ -1,4 +1,4 @@
-"""Permutations: blocks, arbitrary positions, the inverse, and strided slices of indices or of a tensor's rows."""
+"""Permutations: blocks, arbitrary positions, the inverse, and strided slices."""
 
 from typing import Any
 
@@ -6,10 +6,11 @@ import torch
 from llvmlite.binding import get_host_cpu_features
 from numba import uint32, uint64
 
-from ..spec import MASK64, ROUND_A, ROUND_B, Network, Slice, Span
-from ._jit import Buffer, after, buffer, get, helper, kernel, load, put, store
-from ._lanes import Lanes, any_of, arange, copy_bytes, minimum, mulhi, narrow, prefetch, read, where, widen, write
-from .bits import divide, locate, word
+from ..spec import MASK64, Network, Slice, Span
+from ._jit import NO_BUFFER, Buffer, after, buffer, get, helper, kernel, load, put, store
+from ._lanes import Lanes, any_of, arange, minimum, mulhi, narrow, on_stack, read, where, widen, write
+from .bits import divide, locate, round_hash, word
+from .small import CELL_WORDS, SMALL, follow, write_cells
 
 # A round is one long chain of dependent steps, so it takes many lanes to keep the processor busy: on a Zen 3 a pair
 # of rounds cost 0.63 ns an index with 16 lanes, 0.41 with 32 and 0.29 with 64. Narrower kernels compile faster.
@@ -17,17 +18,10 @@ from .bits import divide, locate, word
 # Zen 1 they took 8.9 ns where 64 took 7.5.
 BLOCK_WIDTH = 128 if get_host_cpu_features().get("avx512f") else 64
 WIDTH = 32
-AHEAD = 24  # rows whose loads are begun before they are copied
+MOST_MOVES = 2**16  # a larger table of first moves would leave the cache
 PASSES_TILE = 512  # a multiple of BLOCK_WIDTH
-TILE = 2**14  # the indices that `shuffle_rows` holds at once, so that they stay in the cache
 
 Shape = tuple[Lanes, int, Lanes, Lanes, Lanes]  # a Network, or its fields with a value for each lane
-
-
-@helper
-def _hash(x: Lanes, key: Lanes) -> Lanes:
-    h = x * ROUND_A + key
-    return (h ^ (h >> 15)) * ROUND_B
 
 
 @helper
@@ -36,16 +30,26 @@ def _split(x: Lanes, low_bits: Lanes) -> tuple[Lanes, Lanes]:
 
 
 @helper
-def _forwards(low: Lanes, high: Lanes, net: Shape, tweak: Lanes) -> tuple[Lanes, Lanes]:
-    _, key, low_bits, rows, pairs = net
+def _move(low: Lanes, net: Shape, tweak: Lanes, pair: int) -> Lanes:
+    """How far the first round of a pair moves `high`."""
+    return mulhi(round_hash(low, narrow(tweak) ^ uint32(word(~net[1], uint64(pair)))), narrow(net[3]))
+
+
+@helper
+def _pair(move: Lanes, low: Lanes, high: Lanes, net: Shape, tweak: Lanes, pair: int) -> tuple[Lanes, Lanes]:
+    _, key, low_bits, rows, _ = net
     mask, shift = narrow((uint64(1) << low_bits) - uint64(1)), narrow(uint64(32) - low_bits)
-    rows, pairs, even, odd = narrow(rows), narrow(pairs), narrow(tweak), narrow(tweak >> uint64(32))
-    pair = uint32(0)
+    high = minimum(high + move, high + move - narrow(rows))
+    hashed = round_hash(high, narrow(tweak >> uint64(32)) ^ uint32(word(~key, uint64(pair)) >> uint64(32)))
+    return (low + (hashed >> shift)) & mask, high
+
+
+@helper
+def _forwards(low: Lanes, high: Lanes, net: Shape, tweak: Lanes, first: int = 0) -> tuple[Lanes, Lanes]:
+    pair, pairs = uint32(first), narrow(net[4])
     while any_of(pair < pairs):
-        keys = word(~key, uint64(pair))
-        moved = high + mulhi(_hash(low, even ^ uint32(keys)), rows)
-        high = where(pair < pairs, minimum(moved, moved - rows), high)
-        low = where(pair < pairs, (low + (_hash(high, odd ^ uint32(keys >> uint64(32))) >> shift)) & mask, low)
+        new_low, new_high = _pair(_move(low, net, tweak, pair), low, high, net, tweak, pair)
+        low, high = where(pair < pairs, new_low, low), where(pair < pairs, new_high, high)
         pair = uint32(pair + 1)
     return low, high
 
@@ -55,8 +59,8 @@ def _backwards(low: Lanes, high: Lanes, net: Network, tweak: int) -> tuple[Lanes
     mask, shift = (uint64(1) << net.low_bits) - uint64(1), uint64(32) - net.low_bits
     for done in range(net.pairs):
         keys = word(~net.key, net.pairs - done - uint64(1)) ^ tweak
-        low = (low - (_hash(high, keys >> uint64(32)) >> shift)) & mask
-        moved = high - mulhi(_hash(low, keys), net.rows)
+        low = (low - (round_hash(high, keys >> uint64(32)) >> shift)) & mask
+        moved = high - mulhi(round_hash(low, keys), net.rows)
         high = minimum(moved, moved + net.rows)
     return low, high
 
@@ -64,10 +68,9 @@ def _backwards(low: Lanes, high: Lanes, net: Network, tweak: int) -> tuple[Lanes
 def _walker(rounds: Any) -> Any:
     @helper
     def walk(low: Lanes, high: Lanes, net: Shape, tweak: Lanes) -> Lanes:
-        """Go through the network until the result is below its size, as the input must be."""
+        """Take what came out of the network through it again, until all of it is below its size."""
         size, _, low_bits, _, _ = net
         last_low, last_high = _split(size - uint64(1), low_bits)
-        low, high = rounds(low, high, net, tweak)
         while any_of(high >= last_high):  # rare and cheap to test: earlier rows lie inside
             outside = high + ((last_low - low) >> 31) > last_high
             if not any_of(outside):
@@ -84,32 +87,49 @@ _walk, _walk_back = _walker(_forwards), _walker(_backwards)
 
 @helper
 def permute(x: Lanes, net: Shape, tweak: Lanes) -> Lanes:
+    """Every x must be below the network's size."""
     low, high = _split(x, net[2])
+    low, high = _forwards(low, high, net, tweak)
     return _walk(low, high, net, tweak)
 
 
 @helper
-def write_block(out: Buffer, net: Network, tweak: int, start: int, step: int) -> None:
+def write_block(out: Buffer, net: Network, tweak: int, start: int, step: int, moves: Buffer = NO_BUFFER) -> None:
+    """`low` repeats itself every 2^low_bits places. Given room for that many `moves`, the first round is looked up."""
     count, mask = out[1], (uint64(1) << net.low_bits) - uint64(1)
+    if net.size <= SMALL:
+        cells = on_stack(CELL_WORDS)
+        write_cells(cells, net, tweak)
+        for i in range(count):
+            put(out, i, follow(cells, net.size, start + i * step))
+        return
     low_steps, high_steps = _split(arange(BLOCK_WIDTH) * step, net.low_bits)
     for first in range(uint64(0), count, uint64(BLOCK_WIDTH)):
-        if first + uint64(BLOCK_WIDTH) > count:  # a lane outside the permutation could cycle for ever
-            steps = minimum(arange(BLOCK_WIDTH), count - first - uint64(1)) * step
-            low_steps, high_steps = _split(steps, net.low_bits)
-        position = start + first * step
+        position, kept = start + first * step, uint64(moves[0]) + (first & mask) * uint64(4)
         low = low_steps + (position & mask)
-        high = high_steps + (position >> net.low_bits) + (low >> net.low_bits)
-        store(out, first, _walk(low & mask, high, net, tweak), BLOCK_WIDTH)
+        low, high = low & mask, high_steps + (position >> net.low_bits) + (low >> net.low_bits)
+        move = read(kept, low) if 0 < moves[1] <= first else _move(low, net, tweak, 0)
+        if first < moves[1]:
+            write(kept, move)
+        low, high = _pair(move, low, high, net, tweak, 0)
+        low, high = _forwards(low, high, net, tweak, 1)
+        if first + uint64(BLOCK_WIDTH) > count:  # a spare lane may be outside the permutation, and walk for ever
+            spare = narrow(arange(BLOCK_WIDTH)) >= count - first
+            low, high = where(spare, 0, low), where(spare, 0, high)
+        store(out, first, _walk(low, high, net, tweak), BLOCK_WIDTH)
 
 
 @kernel
-def _block_kernel(out: Buffer, net: Network, pass_: int, start: int, step: int) -> None:
-    write_block(out, net, word(net.key, pass_), start, step)
+def _block_kernel(out: Buffer, moves: Buffer, net: Network, pass_: int, start: int, step: int) -> None:
+    write_block(out, net, word(net.key, pass_), start, step, moves)
 
 
 def block(out: torch.Tensor, net: Network, pass_: int, start: int, step: int) -> None:
     """out[i] = the index at position start + i * step of one pass. `step` may be negative."""
-    _block_kernel(buffer(out), net, pass_, start, step & MASK64)
+    target, period = buffer(out), 1 << net.low_bits
+    repeats = BLOCK_WIDTH <= period <= MOST_MOVES and target[1] >= max(2 * period, 2**14)
+    moves = torch.empty(period, dtype=torch.int32, device="cpu") if repeats else None
+    _block_kernel(target, buffer(moves), net, pass_, start, step & MASK64)
 
 
 @kernel
@@ -117,6 +137,7 @@ def _lookup_kernel(out: Buffer, values: Buffer, net: Network, pass_: int, invers
     tweak = word(net.key, pass_)
     for first in range(uint64(0), out[1], uint64(WIDTH)):
         low, high = _split(load(values, first, arange(WIDTH), WIDTH), net.low_bits)
+        low, high = _backwards(low, high, net, tweak) if inverse else _forwards(low, high, net, tweak)
         store(out, first, _walk_back(low, high, net, tweak) if inverse else _walk(low, high, net, tweak), WIDTH)
 
 
@@ -181,7 +202,7 @@ def _passes_kernel(out: Buffer, scratch: Buffer, span: Span, net: Network) -> No
 
 @kernel
 def _blocks_kernel(out: Buffer, span: Span, net: Network) -> None:
-    """The same for longer epochs whose network seldom walks."""
+    """The same, one epoch at a time."""
     done = uint64(0)
     while done < out[1]:
         epochs, position = divmod(span.start + done, span.length)
@@ -191,43 +212,21 @@ def _blocks_kernel(out: Buffer, span: Span, net: Network) -> None:
         done += count
 
 
+def _suits_blocks(net: Network, length: int) -> bool:
+    """Whether an epoch repays a table of all cells, or else fills many lanes and seldom walks."""
+    if net.size <= SMALL:
+        return 8 * length >= net.size + 256
+    return length >= 4 * BLOCK_WIDTH and ((net.rows << net.low_bits) - net.size) * 4 * BLOCK_WIDTH < net.size
+
+
 def strided(
     out: torch.Tensor, span: Span, cut: Slice, inner: Network, outer: Network, positions: torch.Tensor | None = None
 ) -> None:
     """The strided-slice shuffle that `Slice` describes, at each place of the span."""
     if positions is not None or span.step != 1 or inner.size or cut != (outer.size, 1, 0, 1, 0):
         _strided_kernel(buffer(out), buffer(positions), span, cut, inner, outer)
-    elif (
-        span.length >= 4 * BLOCK_WIDTH and ((outer.rows << outer.low_bits) - outer.size) * 4 * BLOCK_WIDTH < outer.size
-    ):
+    elif _suits_blocks(outer, span.length):
         _blocks_kernel(buffer(out), span, outer)
     else:
         scratch = torch.empty(3 * (PASSES_TILE + 8), dtype=torch.int64, device="cpu")
         _passes_kernel(buffer(out), buffer(scratch), span, outer)
-
-
-@helper
-def _copy_rows(target: int, source: int, indices: Buffer, stride: int, size: int) -> None:
-    for i in range(indices[1]):
-        prefetch(source + get(indices, min(i + uint64(AHEAD), indices[1] - uint64(1))) * stride)
-        copy_bytes(target + i * size, source + get(indices, i) * stride, size)
-
-
-@kernel
-def _rows_kernel(target: int, source: int, indices: Buffer, stride: int, size: int) -> None:
-    if size == 8:  # a copy of a constant size is a single move
-        _copy_rows(target, source, indices, stride, uint64(8))
-    elif size == 4:
-        _copy_rows(target, source, indices, stride, uint64(4))
-    else:
-        _copy_rows(target, source, indices, stride, size)
-
-
-def shuffle_rows(out: torch.Tensor, rows: torch.Tensor, net: Network, start: int) -> None:
-    """out[i] = rows[the index at position start + i]. Both are integer matrices whose rows are contiguous."""
-    tile = torch.empty(min(len(out), TILE), dtype=torch.int64, device="cpu")
-    stride, size = rows.stride(0) * rows.element_size(), rows.shape[1] * rows.element_size()
-    for first in range(0, len(out), TILE):
-        indices = tile[: len(out) - first]
-        block(indices, net, 0, start + first, 1)
-        _rows_kernel(out.data_ptr() + first * size, buffer(rows)[0], buffer(indices), stride, size)
