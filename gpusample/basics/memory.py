@@ -1,6 +1,8 @@
-"""The check of a user's tensor, before a kernel gets its address."""
+"""The memory that kernels get: new tensors, and the check of a user's."""
 
 import ctypes
+import math
+import mmap
 import os
 from types import SimpleNamespace
 
@@ -8,6 +10,17 @@ import numpy as np
 import torch
 
 _PAGE = 4096
+_HUGE_FROM = 2**22  # elements
+
+
+def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | None) -> torch.Tensor:
+    """A new result. A large one asks Linux for huge pages: faulting in small ones takes longer than computing it."""
+    out = torch.empty(*shape, dtype=dtype, device=device)
+    if math.prod(shape) >= _HUGE_FROM and out.is_cpu and hasattr(mmap, "MADV_HUGEPAGE"):
+        skipped = -out.data_ptr() % mmap.PAGESIZE
+        start, size = ctypes.c_void_p(out.data_ptr() + skipped), ctypes.c_size_t(out.nbytes - skipped)
+        ctypes.CDLL(None).madvise(start, size, mmap.MADV_HUGEPAGE)  # a refusal costs only time
+    return out
 
 
 def _reachable(address: int, write: bool) -> bool:

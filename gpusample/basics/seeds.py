@@ -1,7 +1,9 @@
 """From a seed or a generator to the keys that the kernels take."""
 
+import functools
 import struct
 import threading
+from collections.abc import Callable
 from hashlib import blake2b
 
 import torch
@@ -53,7 +55,14 @@ def _from_cuda(generator: torch.Generator) -> int:
         return key(b"generator", generator.initial_seed(), offset)
 
 
+@functools.cache
+def _hasher(purpose: bytes, fields: int) -> tuple[blake2b, Callable[..., bytes]]:
+    return blake2b(digest_size=8, person=purpose), struct.Struct(f"<{fields}Q").pack
+
+
 def key(purpose: bytes, *fields: int) -> int:
     """A hash of separate 64-bit fields, so that no two seeds, sizes or purposes are related."""
-    packed = struct.pack(f"<{len(fields)}Q", *fields)
-    return int.from_bytes(blake2b(packed, digest_size=8, person=purpose).digest(), "little")
+    blank, pack = _hasher(purpose, len(fields))
+    hashed = blank.copy()
+    hashed.update(pack(*fields))
+    return int.from_bytes(hashed.digest(), "little")

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
 
-import numpy as np
 import torch
 
 from ..devices import choice, forks, streams
@@ -13,7 +12,7 @@ from ..devices.choice import CPU, Target
 from ..devices.errors import Unusable
 from ..devices.feed import block_sizes, drain, feed
 from ..orders.base import Kernels, Order
-from .engines import Engine, allow_fallback, cpu_engine, engine_for
+from .engines import Engine, allow_fallback, cpu_engine, engine_for, runs_numba
 
 Result = TypeVar("Result")
 
@@ -21,8 +20,6 @@ CPU_BLOCK = 2**15  # a sampler's block stays in the second-level cache
 GPU_BLOCK = 2**20
 BULK_BLOCK = 2**22  # the piece of a bulk call that is staged, or that runs between two chances for Ctrl-C
 THREAD_WORTH = 2**18  # fewer indices than this take less time than starting a thread
-
-_NUMPY = {torch.int64: np.int64, torch.int32: np.int32, torch.float32: np.float32, torch.float64: np.float64}
 
 
 class Job(NamedTuple):
@@ -40,8 +37,8 @@ class Job(NamedTuple):
 
 def _engine(target: Target, families: tuple[str, ...], order: Order | None) -> Engine:
     """The target's engine, unless the choice was ours and it would move too large a table."""
-    moves_table = order is not None and target.automatic and target.device.type == "cuda" and order.home == CPU
-    if order and moves_table and not choice.has_room(target.device, order.gpu_bytes):
+    moves_table = target.automatic and order is not None and target.device.type == "cuda" and order.home == CPU
+    if moves_table and order and not choice.has_room(target.device, order.gpu_bytes):
         order.leave_gpu()
         return engine_for(CPU, families)
     return engine_for(target.device, families)
@@ -63,14 +60,6 @@ def run(
     if order:
         order.leave_gpu()
     return work(cpu_engine())
-
-
-def empty(count: int, dtype: torch.dtype, device: torch.device | None) -> torch.Tensor:
-    """A new result, on torch's default device if none is given."""
-    if count >= 2**22 and dtype in _NUMPY and (device or torch.get_default_device()).type == "cpu":
-        # NumPy asks for huge pages. Faulting in small ones takes longer than computing the indices.
-        return torch.from_numpy(np.empty(count, _NUMPY[dtype]))
-    return torch.empty(count, dtype=dtype, device=device)
 
 
 def _on_threads(job: Job, kernels: Kernels, out: torch.Tensor, first: int) -> None:
@@ -108,20 +97,13 @@ def write_with(job: Job, out: torch.Tensor, first: int, engine: Engine) -> None:
 
 def fill(job: Job, out: torch.Tensor, target: Target, first: int = 0) -> torch.Tensor:
     """Compute on the target into `out`."""
-    if not (count := out.numel()) or out.is_meta:
+    count, on_host = out.numel(), out.is_cpu
+    if on_host and 0 < count < THREAD_WORTH and job.families and out.is_contiguous() and runs_numba(target.device):
+        job.write(cpu_engine().kernels, out, first)  # a short cut: nothing is moved, is split or can fall back
         return out
-    if (
-        count < THREAD_WORTH
-        and out.is_cpu
-        and target.device == CPU
-        and out.is_contiguous()
-        and choice.mode() != "triton"
-    ):
-        job.write(
-            cpu_engine().kernels if job.families else None, out, first
-        )  # the rest would double a small call's time
+    if not count or out.is_meta:
         return out
-    if out.is_cpu and target.device.type == "cuda":
+    if on_host and target.device.type == "cuda":
         streams.wait_until_writable(out, target.device)
     run(job.families, target, functools.partial(write_with, job, out, first), job.order)
     return out

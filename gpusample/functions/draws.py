@@ -7,11 +7,10 @@ import torch
 from ..basics import checks, memory, seeds, tracers
 from ..compute import dispatch
 from ..compute.dispatch import Job
-from ..compute.engines import Engine
+from ..compute.engines import Engine, runs_numba
 from ..compute.weights import draws_by_row, weighted_order
-from ..devices import choice
-from ..devices.choice import Device, Target
-from ..orders.base import Order
+from ..devices.choice import CPU, Device, Target
+from ..orders.base import Kernels, Order
 from ..orders.permutation import SliceOrder, network
 from ..orders.weights import as_weights
 from . import operators
@@ -19,7 +18,7 @@ from .permutation import permutation_job
 from .results import destination, fill, refuse_unseeded_capture
 
 _SMALL = 2**13  # elements, up to which making views of them takes longer than a tensor of indices
-_COMMON = (torch.int64, torch.int32, torch.float32, torch.float64)
+_COMMON = (torch.int64, torch.int32, torch.float32, torch.float64)  # `index_select` lacks some of the others
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -178,10 +177,10 @@ def _multinomial(
     out, target = destination((*values.shape[:-1], count), values.shape[-1], device, dtype, out, hint)
     refuse_unseeded_capture(out, seed)
     if values.ndim == 2:
-        seed = seeds.resolve(None, generator) if seed is None else seed
+        seed = seeds.resolve(seed, generator)
         return out.copy_(draws_by_row(values, count, replacement, seed, target)) if len(values) else out
     order = weighted_order(values, replacement, count, target)
-    return fill(_epochs(order, seeds.resolve(None, generator) if seed is None else seed), out, target)
+    return fill(_epochs(order, seeds.resolve(seed, generator)), out, target)
 
 
 _traced_multinomial = operators.operator(
@@ -235,17 +234,24 @@ def shuffle_slice(
     rows = tensor[checks.integer("start", start, -checks.MAX_ITEMS) :: checks.integer("step", step, 1)]
     refuse_unseeded_capture(rows, seed)
     seed = seeds.resolve(seed, generator)
-    small = rows.is_cpu and rows.numel() <= _SMALL and rows.dtype in _COMMON and choice.mode() != "triton"
+    small = rows.is_cpu and rows.numel() <= _SMALL and rows.dtype in _COMMON and runs_numba(CPU)
     if small or rows.requires_grad or rows.is_quantized or not rows.numel() or not (rows.is_cpu or rows.is_cuda):
         order = torch.empty(count := rows.shape[0], dtype=torch.int64, device=(device := rows.device))
         return rows.index_select(0, dispatch.fill(permutation_job(count, seed), order, Target(device)))
-    out = dispatch.empty(rows.numel(), rows.dtype, rows.device).resize_(rows.shape)
-    source, net = _as_words(rows.resolve_conj().resolve_neg()), network(len(rows), seed)
+    out = memory.empty(rows.shape, rows.dtype, rows.device)
+    source, words = _as_words(rows.resolve_conj().resolve_neg()), _as_words(out)
+    net = network(len(rows), seed)
 
-    def gather(engine: Engine) -> None:
+    def scatter(kernels: Kernels, part: torch.Tensor, first: int) -> None:
+        kernels.scatter_rows(words, source[first : first + len(part)], net, first)
+
+    def work(engine: Engine) -> None:
         reachable = source if source.device == engine.device else source.contiguous().to(engine.device)
-        job = Job(("rows",), lambda kernels, out, first: kernels.shuffle_rows(out, reachable, net, first))
-        dispatch.write_with(job, _as_words(out), 0, engine)
 
-    dispatch.run(("rows",), Target(rows.device), gather)
+        def gather(kernels: Kernels, part: torch.Tensor, first: int) -> None:
+            kernels.shuffle_rows(part, reachable, net, first)
+
+        dispatch.write_with(Job(("rows",), scatter if out.is_cpu and not engine.triton else gather), words, 0, engine)
+
+    dispatch.run(("rows",), Target(rows.device), work)
     return out

@@ -164,7 +164,7 @@ class Permutation:
         net = network(self.n, self.seed)
 
         def look_up(engine: Engine) -> torch.Tensor:
-            source, out = flat.to(engine.device), dispatch.empty(len(flat), torch.int64, engine.device)
+            source, out = flat.to(engine.device), memory.empty(flat.shape, torch.int64, engine.device)
 
             def write(kernels: Kernels, out: torch.Tensor, first: int) -> None:
                 kernels.lookup(out, source[first : first + len(out)], net, self.epoch, inverse)

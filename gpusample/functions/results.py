@@ -23,7 +23,7 @@ def destination(
     pinned: bool = False,
 ) -> tuple[torch.Tensor, Target]:
     """The tensor for indices below `bound`, and where to compute them, by torch's rules."""
-    count, dtype = math.prod(shape), checks.index_dtype(dtype, out, bound)
+    dtype = checks.index_dtype(dtype, out, bound)
     target = None if device is None else choice.target_for(device)
     if out is not None:
         memory.require("out", out, write=True)
@@ -31,19 +31,17 @@ def destination(
     if out is None and pinned:
         out = torch.empty(shape, dtype=dtype, device=choice.CPU, pin_memory=True)
     elif out is None:
-        out = dispatch.empty(count, dtype, target.device if target else hint)
-        if shape[1:]:
-            out.resize_(shape)
+        out = memory.empty(shape, dtype, target.device if target else hint)
     elif pinned and not out.is_pinned():
         raise ValueError("got pin_memory=True and an out that is not pinned: give only one")
     elif out.shape != shape:
         if shape[1:] and not out.is_contiguous():  # resizing would write between its elements
             raise ValueError(f"out is a strided view of shape {tuple(out.shape)}, and the result has shape {shape}")
-        if out.untyped_storage().nbytes() < (out.storage_offset() + count) * out.itemsize:
-            _require_resizable(out, count)
+        if out.untyped_storage().nbytes() < (out.storage_offset() + math.prod(shape)) * out.itemsize:
+            _require_resizable(out, math.prod(shape))
         out.resize_(shape)
-    elif count > 1 and any(size > 1 and not stride for size, stride in zip(shape, out.stride(), strict=True)):
-        raise ValueError(f"out must hold {count} separate elements, and is an expanded view of one")
+    elif not out.is_contiguous() and any(size > 1 and not out.stride(i) for i, size in enumerate(shape)):
+        raise ValueError(f"out must hold {out.numel()} separate elements, and is an expanded view of one")
     return out, target or Target(out.device)
 
 

@@ -9,7 +9,7 @@ from typing import Any, Self, TypeVar
 
 import torch
 
-from ..basics import checks, tracers
+from ..basics import checks, memory, tracers
 from ..compute import dispatch
 from ..devices import choice
 from ..devices.choice import Device
@@ -238,7 +238,7 @@ class Sampler(Resumable, torch.utils.data.DistributedSampler[int]):
         landing = target.device if target else schedule.placement.landing()
         if shard.order.numbered:
             return pieces.flattened(shard, start, count, target or schedule.target(shard.order), landing)
-        out = dispatch.empty(count, torch.int64, landing)
+        out = memory.empty((count,), torch.int64, landing)
         return dispatch.fill(shard.job, out, target or schedule.target(shard.order), start)
 
 

@@ -11,7 +11,7 @@ from gpusample_kernels import spec
 
 from ..basics import callers, checks, memory, seeds, tracers
 from ..compute import dispatch
-from ..compute.engines import Engine, cpu_engine
+from ..compute.engines import Engine
 from ..devices import choice, forks
 from ..devices.choice import CPU, Device, Target
 from .state import FORMAT, check_keys
@@ -127,10 +127,7 @@ class PrioritySampler:
                 "this PrioritySampler is a copy in a DataLoader's worker: it sees no later update, and every worker "
                 "draws the same slots. Call sample in the training loop, and fetch those items there"
             )
-        if self._target.device == CPU and self._tree.is_cpu and choice.mode() != "triton":  # nothing can fall back
-            result = work(cpu_engine())
-        else:
-            result = dispatch.run(_FAMILIES, self._target, where_the_kernels_are)
+        result = dispatch.run(_FAMILIES, self._target, where_the_kernels_are)
         if self._target.device == CPU:
             self.check()
         return result

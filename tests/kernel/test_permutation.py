@@ -35,6 +35,20 @@ def test_blocks_cross_32_bit_boundaries(device, start, step):
     assert block.tolist() == [reference.permutation(2**62 - 3, 1, 0, start + i * step) for i in range(70)]
 
 
+def test_tables_of_rounds_agree_with_computed_rounds_at_every_small_size():
+    for n in range(1, 1026):
+        p = gs.Permutation(n, n, epoch=3)
+        assert p[::-1].equal(p.take(torch.arange(n).flip(0))), n
+
+
+@pytest.mark.parametrize("n", [2**14 + 1, 10**6, 2**33 - 5, 2**33 + 5])
+@pytest.mark.parametrize("step", [1, -1, 3, 8])
+def test_a_long_block_that_looks_up_its_first_round_agrees_with_take(n, step):
+    p, count = gs.Permutation(n, 2), min(2**17 + 77, n // abs(step))
+    start = n - 1 if step < 0 else n - 1 - (count - 1) * step
+    assert p.block(start, count, step).equal(p.take(start + step * torch.arange(count)))
+
+
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
 @pytest.mark.parametrize("view", [slice(1, 1101), slice(0, 2200, 2)])
 def test_out_is_filled_and_nothing_beside_it(device, dtype, view):
@@ -78,6 +92,20 @@ def test_shuffle_slice_reads_any_layout(device, view):
     tensor = VIEWS[view](torch.arange(41 * 9 * 70, device=device, dtype=torch.float32).view(41, 9, 70))
     expected = tensor[2::3][order(len(tensor[2::3]), 4)]
     assert gs.shuffle_slice(tensor, 2, 3, seed=4).equal(expected)
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize(("dtype", "width"), [(torch.int32, 1), (torch.int64, 1), (torch.int16, 3)])
+def test_a_large_slice_is_scattered_to_where_it_would_be_gathered(monkeypatch, threads, dtype, width):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    tensor = torch.arange(1_200_003 * width).view(-1, width).to(dtype)
+    assert gs.shuffle_slice(tensor, 1, 2, seed=4).equal(tensor[1::2][gs.randperm(600_001, seed=4)])
+
+
+def test_a_large_result_can_grow():
+    for result in (gs.randperm(2**22, seed=1), gs.shuffle_slice(torch.arange(2.0**22), seed=1)):
+        before = result.clone()
+        assert result.resize_(2**22 + 1)[:-1].equal(before)
 
 
 def test_shuffle_slice_handles_many_rows_lazy_conjugates_and_gradients():
