@@ -49,7 +49,7 @@ def measure(job: Callable[[], Any]) -> dict[str, tuple[float, float]]:
     def totals() -> dict[str, np.ndarray]:
         found: dict[str, np.ndarray] = {}
         for row in importlib.import_module("ptxsim").statistics():
-            name = row["kernel"].rpartition("gpu.")[2].replace("._", " ").removesuffix("_kernel")
+            name = row["kernel"].rpartition("gpu.")[2].replace("._", ": ").removesuffix("_kernel")
             found[name] = found.get(name, 0) + np.array(
                 [row["thread_instructions"], row["global_bytes_read"] + row["global_bytes_written"]]
             )
@@ -63,7 +63,7 @@ def measure(job: Callable[[], Any]) -> dict[str, tuple[float, float]]:
 
 if __name__ == "__main__":
     os.environ["GPUSAMPLE_BACKEND"] = "triton"
-    print("| Job | Kernel | Instructions | Bytes |\n|---|---|---|---|")
+    print("| Job | File: kernel | Instructions | Bytes |\n|---|---|---|---|")
     for title, job in jobs().items():
         for number, (kernel, (instructions, size)) in enumerate(measure(job).items()):
             print(f"| {'' if number else title} | {kernel} | {instructions:,.1f} | {size:,.1f} |")

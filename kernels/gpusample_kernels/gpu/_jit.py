@@ -63,6 +63,11 @@ def store(out_ptr: tl.tensor, first: tl.tensor, size: tl.tensor, values: tl.tens
 
 
 @triton.jit
-def field(table_ptr: tl.tensor, rows: tl.tensor, COLUMNS: tl.constexpr, COLUMN: tl.constexpr) -> tl.tensor:
-    """table[rows, COLUMN] of an int64 table."""
-    return u64(tl.load(table_ptr + rows.to(tl.int64) * COLUMNS + COLUMN))
+def column(row_ptr: tl.tensor, COLUMN: tl.constexpr) -> tl.tensor:
+    """Of a row of an int64 table."""
+    return u64(tl.load(row_ptr + COLUMN))
+
+
+@triton.jit
+def row_of(table_ptr: tl.tensor, rows: tl.tensor, COLUMNS: tl.constexpr) -> tl.tensor:
+    return table_ptr + rows.to(tl.int64) * COLUMNS

@@ -6,8 +6,8 @@ import triton.language as tl
 
 from .. import spec
 from ..spec import Span, Summary, alignment, missing_units, scaling
-from ._jit import blocks, field, kernel, lanes, launch, share, store, u32, u64
-from .bits import locate, philox
+from ._jit import blocks, column, kernel, lanes, launch, row_of, share, store, u32, u64
+from .bits import locate, philox, search
 from .weights import BLOCK, load_weights, parts_for, report, split_float
 
 BUCKET = tl.constexpr(spec.BUCKET)
@@ -59,13 +59,8 @@ def _split_kernel(
 
 @triton.jit
 def _first_above(sums_ptr: tl.tensor, count: tl.tensor, target: tl.tensor) -> tl.tensor:
-    """The first place whose sum exceeds `target`, or the last place."""
-    place, candidates = tl.zeros_like(target), count.to(tl.int64)
-    while candidates > 1:
-        half = candidates >> 1
-        place = tl.where(tl.load(sums_ptr + place + (half - 1)) <= target, place + half, place)
-        candidates -= half
-    return place
+    """The address of the first sum that exceeds `target`, or of the last."""
+    return search(sums_ptr - 1, 1, count, u64(target)) + 1  # a search never reads its first row
 
 
 @kernel
@@ -78,9 +73,10 @@ def _pair_kernel(
     owed = tl.load(deficits_ptr + items - 1, mask=items > 0, other=0)
     deficit, offered = tl.load(deficits_ptr + items) - owed, tl.load(excesses_ptr + items)
     heavy = offered > tl.load(excesses_ptr + items - 1, mask=items > 0, other=0)
-    overdraft = tl.load(deficits_ptr + _first_above(deficits_ptr, count, offered - 1)) - offered
+    overdraft = tl.load(_first_above(deficits_ptr, count, offered - 1)) - offered
     short = tl.where(heavy, overdraft, deficit)
-    alias = _first_above(excesses_ptr, count, tl.where(heavy, offered, owed))
+    alias = _first_above(excesses_ptr, count, tl.where(heavy, offered, owed)).to(tl.int64)
+    alias = (alias - excesses_ptr.to(tl.int64)) >> 3
     store(table_ptr, first, mine, tl.where(short > 0, (alias << 32) | (BUCKET - short), items << 32), BLOCK)
 
 
@@ -105,7 +101,7 @@ def alias_table(weights: torch.Tensor, summary: Summary) -> torch.Tensor:
 @triton.jit
 def choose(table_ptr: tl.tensor, count: tl.tensor, bits: tl.tensor, coin: tl.tensor) -> tl.tensor:
     bucket = tl.umulhi(bits, u64(count))
-    entry = field(table_ptr, bucket, 1, 0)
+    entry = column(row_of(table_ptr, bucket, 1), 0)
     return tl.where(u32(coin) < u32(entry), bucket, entry >> 32)
 
 

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from .. import spec
-from ._jit import field, lanes, u32, u64
+from ._jit import column, lanes, u32, u64
 
 GOLDEN = tl.constexpr(spec.GOLDEN)
 MIX_A = tl.constexpr(spec.MIX_A)
@@ -55,13 +55,12 @@ def locate(
 
 
 @triton.jit
-def search(
-    table_ptr: tl.tensor, COLUMNS: tl.constexpr, row: tl.tensor, candidates: tl.tensor, x: tl.tensor
-) -> tl.tensor:
-    """The last of some rows, from `row` on, whose first column is at most x."""
-    candidates = u64(candidates)
+def search(row_ptr: tl.tensor, COLUMNS: tl.constexpr, candidates: tl.tensor, x: tl.tensor) -> tl.tensor:
+    """The address of the last of some rows, from `row_ptr` on, whose first column is at most x."""
+    row_ptr, candidates = row_ptr + tl.zeros(x.shape, tl.int64), candidates.to(tl.int64)
     while candidates > 1:
         half = candidates >> 1
-        row = tl.where(field(table_ptr, row + half, COLUMNS, 0) <= x, row + half, row)
+        later_ptr = row_ptr + half * COLUMNS
+        row_ptr = tl.where(column(later_ptr, 0) <= x, later_ptr, row_ptr)
         candidates -= half
-    return row
+    return row_ptr

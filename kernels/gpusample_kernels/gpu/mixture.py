@@ -6,13 +6,14 @@ import triton.language as tl
 
 from .. import spec
 from ..spec import Network, Span
-from ._jit import blocks, field, kernel, launch, share, store, u64
+from ._jit import blocks, column, kernel, launch, row_of, share, store, u64
 from .bits import divide, locate, search, word
 from .permutation import ALL_ONES, permute
 
 WINDOW_BITS = tl.constexpr(spec.WINDOW_BITS)
 
-BLOCK = 256
+# For one warp: it needs no barrier to learn whether any lane walks on, and fewer lanes wait when one does.
+BLOCK = 128
 
 
 @triton.jit
@@ -33,27 +34,25 @@ def _shuffle_window(
 
 
 @triton.jit
-def _descend(
-    heaps_ptr: tl.tensor, key: tl.tensor, top: tl.tensor, node: tl.tensor, draw: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
+def _descend(heap_ptr: tl.tensor, key: tl.tensor, node: tl.tensor, draw: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The child that gets a node's draw, and the number of that draw among the child's."""
-    row = top + node
-    light, total = field(heaps_ptr, row, 4, 0), field(heaps_ptr, row, 4, 1)
-    due = tl.umulhi(draw, field(heaps_ptr, row, 4, 2))  # (due, rest) = divmod(draw * light, total), once corrected
+    row_ptr = row_of(heap_ptr, node, 4)
+    light, total = column(row_ptr, 0), column(row_ptr, 1)
+    due = tl.umulhi(draw, column(row_ptr, 2))  # (due, rest) = divmod(draw * light, total), once corrected
     rest = draw * light - due * total
     due, rest = tl.where(rest >= total, due + 1, due), tl.where(rest >= total, rest - total, rest)
     mark = tl.umulhi(word(word(key, node), due), total)
     early = u64((rest >= light) & (rest > mark))
     to_light = (early == 0) & (rest + light > mark)
-    child = field(heaps_ptr, row, 4, 3)
+    child = column(row_ptr, 3)
     return tl.where(to_light, child, child ^ 1), tl.where(to_light, due, draw - due - early)
 
 
 @triton.jit
-def _read_source(sources_ptr: tl.tensor, key: tl.tensor, row: tl.tensor, draw: tl.tensor) -> tl.tensor:
-    first, size, ways = field(sources_ptr, row, 6, 0), field(sources_ptr, row, 6, 1), field(sources_ptr, row, 6, 5)
+def _read_source(row_ptr: tl.tensor, key: tl.tensor, draw: tl.tensor) -> tl.tensor:
+    first, size, ways = column(row_ptr, 0), column(row_ptr, 1), column(row_ptr, 5)
     pass_, x = divide(draw, size)
-    net = size, key, field(sources_ptr, row, 6, 2), field(sources_ptr, row, 6, 3), field(sources_ptr, row, 6, 4)
+    net = size, key, column(row_ptr, 2), column(row_ptr, 3), column(row_ptr, 4)
     index = first + permute(x, net, word(word(key, first), pass_))
     return tl.where(ways == 0, index, (draw * ways + first) ^ tl.full([], ALL_ONES, tl.uint64))
 
@@ -73,17 +72,18 @@ def _mixture_kernel(
     epochs, position = locate((epoch, start, step, length), positions_ptr, first, mine, BLOCK)
     whole, last = (size, key, low_bits, rows, pairs), (last_size, last_key, last_low_bits, last_rows, last_pairs)
     draw = epochs * u64(length) + _shuffle_window(epochs, position, u64(length), whole, last)
-    stage = search(table_ptr, 4, tl.zeros_like(draw), stages, draw)
-    draw += field(table_ptr, stage, 4, 1)
-    top, leaves = field(table_ptr, stage, 4, 2), field(table_ptr, stage, 4, 3)
+    stage_ptr = search(table_ptr, 4, stages, draw)
+    draw += column(stage_ptr, 1)
+    heap_ptr, leaves = row_of(heaps_ptr, column(stage_ptr, 2), 4), column(stage_ptr, 3)
     node, leftmost = tl.zeros_like(draw) + 1, tl.full([], 1, tl.uint64)
     while leftmost < u64(sources):
-        child, child_draw = _descend(heaps_ptr, u64(tree_key), top, node, draw)
+        child, child_draw = _descend(heap_ptr, u64(tree_key), node, draw)
         inside = node < leaves
         node, draw = tl.where(inside, child, node), tl.where(inside, child_draw, draw)
         leftmost *= 2
-    source, draw = field(heaps_ptr, top + node, 4, 0), draw + field(heaps_ptr, top + node, 4, 1)
-    store(out_ptr, first, mine, _read_source(sources_ptr, u64(source_key), source, draw), BLOCK)
+    leaf_ptr = row_of(heap_ptr, node, 4)
+    source_ptr, draw = row_of(sources_ptr, column(leaf_ptr, 0), 6), draw + column(leaf_ptr, 1)
+    store(out_ptr, first, mine, _read_source(source_ptr, u64(source_key), draw), BLOCK)
 
 
 def mixture(
@@ -100,4 +100,4 @@ def mixture(
 ) -> None:
     """The index at each place. The arguments are described at the CPU twin."""
     arguments = len(out), stages, sources, *span, *whole, *last, tree_key, source_key, BLOCK
-    launch(_mixture_kernel, blocks(len(out), BLOCK), out, positions, table, *arguments)
+    launch(_mixture_kernel, blocks(len(out), BLOCK), out, positions, table, *arguments, num_warps=1)

@@ -4,7 +4,7 @@ import torch
 import triton.language as tl
 
 from ..spec import Span
-from ._jit import blocks, field, kernel, launch, share, store, u64
+from ._jit import blocks, column, kernel, launch, share, store, u64
 from .bits import locate, philox, search
 
 BLOCK = 512
@@ -19,10 +19,10 @@ def _range_kernel(
     first, mine = share(count, BLOCK)
     epochs, position = locate((epoch, start, step, length), positions_ptr, first, mine, BLOCK)
     a, b = philox(u64(key), position, epochs)
-    row = search(table_ptr, 3, tl.zeros_like(a), ranges, a >> 1)
-    size = field(table_ptr, row, 3, 2)
+    row_ptr = search(table_ptr, 3, ranges, a >> 1)
+    size = column(row_ptr, 2)
     carry = u64(b * size + tl.umulhi(a, size) < b * size)
-    store(out_ptr, first, mine, field(table_ptr, row, 3, 1) + tl.umulhi(b, size) + carry, BLOCK)
+    store(out_ptr, first, mine, column(row_ptr, 1) + tl.umulhi(b, size) + carry, BLOCK)
 
 
 def range_draws(

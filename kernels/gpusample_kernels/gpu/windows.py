@@ -4,11 +4,11 @@ import torch
 import triton.language as tl
 
 from ..spec import Line, Span
-from ._jit import blocks, field, kernel, launch, share, store, u64
+from ._jit import blocks, column, kernel, launch, row_of, share, store, u64
 from .bits import locate, search, word
 from .permutation import permute
 
-BLOCK = 256
+BLOCK = 128  # for one warp, as in the mixture
 
 
 @kernel
@@ -26,12 +26,12 @@ def _windows_kernel(
         offset = x // u64(lanes)
         lane = x - offset * u64(lanes)
         x = lane * (u64(length) // u64(lanes)) + tl.minimum(lane, u64(length) % u64(lanes)) + offset
-    row = search(table_ptr, 5, tl.zeros_like(x), windows, x)
-    edge, size = field(table_ptr, row, 5, 0), field(table_ptr, row, 5, 1)
-    net = size, key, field(table_ptr, row, 5, 2), field(table_ptr, row, 5, 3), field(table_ptr, row, 5, 4)
+    window_ptr = search(table_ptr, 5, windows, x)
+    edge = column(window_ptr, 0)
+    net = column(window_ptr, 1), key, column(window_ptr, 2), column(window_ptr, 3), column(window_ptr, 4)
     x = edge + permute(x - edge, net, word(word(u64(key), epochs), edge))
-    chunk = search(chunks_ptr, 2, field(stretches_ptr, x >> u64(bits), 1, 0), most, x)
-    store(out_ptr, first, mine, x + field(chunks_ptr, chunk, 2, 1), BLOCK)
+    chunk_ptr = search(row_of(chunks_ptr, column(row_of(stretches_ptr, x >> u64(bits), 1), 0), 2), 2, most, x)
+    store(out_ptr, first, mine, x + column(chunk_ptr, 1), BLOCK)
 
 
 def windows(
@@ -44,4 +44,5 @@ def windows(
     positions: torch.Tensor | None = None,
 ) -> None:
     """The index at each place. Position p reads offset p // lanes of run p % lanes, shuffled within its window."""
-    launch(_windows_kernel, blocks(len(out), BLOCK), out, positions, table, len(out), *line, lanes, key, *span, BLOCK)
+    arguments = len(out), *line, lanes, key, *span, BLOCK
+    launch(_windows_kernel, blocks(len(out), BLOCK), out, positions, table, *arguments, num_warps=1)
