@@ -135,6 +135,27 @@ def test_lengths_given_as_groups_warn():
         GroupedBatchSampler(RANDOM.random(300), 8)
 
 
+@pytest.mark.parametrize(("groups", "message"), [([1, "1"], "1 and '1'.*one class"), ([1, 1.0, "a"], "two classes")])
+def test_groups_whose_text_and_value_disagree_warn(groups, message):
+    with pytest.warns(UserWarning, match=message):
+        gs.GroupedBatchSampler(groups, 2)
+    with warnings.catch_warnings(action="error"):
+        gs.GroupedBatchSampler([1, 1, "a", np.str_("a")], 2)
+
+
+@pytest.mark.parametrize("stateful", [False, True])
+def test_batches_that_a_loader_batches_again_warn(stateful):
+    kind = torch.utils.data.DataLoader
+    if stateful:
+        kind = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
+    sampler, data = gs.GroupedBatchSampler([0, 1] * 4, 2, seed=0), torch.arange(8)
+    with pytest.warns(UserWarning, match="batched again.*batch_sampler="):
+        list(kind(data, sampler=sampler))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*batched again")
+        assert len(list(kind(data, batch_sampler=sampler))) == len(list(kind(data, None, sampler=sampler))) == 4
+
+
 def test_a_group_that_drop_last_would_never_draw_warns():
     with pytest.warns(UserWarning, match="leaves out 2 items in every epoch, from item 4 on"):
         assert sorted(flat(GroupedBatchSampler(["a", "a", "a", "a", "b", "c"], 2, True))) == [0, 1, 2, 3]

@@ -157,6 +157,11 @@ class Drawing:
             return self.sampler.sample(1)[0]
 
 
+def test_uint8_indices_that_could_be_a_mask_warn():
+    with pytest.warns(UserWarning, match="If they are a mask"):
+        gs.PrioritySampler(3).update(torch.tensor([1, 0, 1], dtype=torch.uint8), 1.0)
+
+
 def test_drawing_in_a_worker_warns():
     assert len(list(torch.utils.data.DataLoader(Drawing(), sampler=[0], num_workers=1))) == 1
 

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from . import memory
+from . import callers, memory
 from .checks import MOST_SORTED
 
 
-def _named_classes(name: str, labels: Any) -> tuple[np.ndarray, np.ndarray]:
+def _named_classes(name: str, labels: Any, mixed: bool) -> tuple[np.ndarray, np.ndarray]:
     """An array of strings would give every label the room of the longest."""
     numbers: dict[str, int] = {}
     classes = np.empty(len(labels), np.int64)
@@ -19,7 +19,23 @@ def _named_classes(name: str, labels: Any) -> tuple[np.ndarray, np.ndarray]:
         if not isinstance(label, str | bytes | Real) or label != label:
             raise ValueError(f"{name}[{i}] is {label!r:.40}: every item needs a class, with none missing, and only one")
         classes[i] = numbers.setdefault(str(label), len(numbers))
+    if mixed:
+        _warn_of_twins(name, labels)
     return classes, np.bincount(classes)
+
+
+def _warn_of_twins(name: str, labels: Any) -> None:
+    """Labels of several types are told apart by their text, which may not be what was meant."""
+    texts: dict[str, Any] = {}
+    values: dict[Any, Any] = {}
+    for label in labels:
+        same_text, same_value = texts.setdefault(str(label), label), values.setdefault(label, label)
+        if same_text != label or str(same_value) != str(label):
+            other, count = (same_text, "one class") if same_text != label else (same_value, "two classes")
+            return callers.warn(
+                f"{name} has both {other!r:.40} and {label!r:.40}, which gpusample takes for {count}. Give them all "
+                "one type"
+            )
 
 
 def classes_of(name: str, labels: Any) -> tuple[Any, np.ndarray]:
@@ -29,7 +45,7 @@ def classes_of(name: str, labels: Any) -> tuple[Any, np.ndarray]:
     objects = isinstance(labels, list | tuple) or getattr(labels, "dtype", None) == np.dtype(object)
     kinds = set(map(type, labels)) if objects else set()
     if any(issubclass(kind, str | bytes | Set) for kind in kinds) or (kinds == {int} and max(labels) >= 2**63):
-        return _named_classes(name, labels)
+        return _named_classes(name, labels, len(kinds) > 1)
     values: Any = memory.readable(name, labels) if isinstance(labels, torch.Tensor) else np.asarray(labels)
     if values.ndim != 1 or not len(values):
         raise ValueError(f"{name} must have one dimension and not be empty, got shape {tuple(values.shape)}")

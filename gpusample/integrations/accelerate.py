@@ -143,9 +143,7 @@ def _gather_for_metrics(
         return _real_batches(accelerator, step, input_data, use_gather_object)
     gathered = stock(input_data, use_gather_object)
     trim = functools.partial(_real_rows, step=step, processes=accelerator.num_processes)
-    of_objects = isinstance(gathered, list) and len(gathered) != len(
-        input_data
-    )  # tensors keep their container's length
+    of_objects = isinstance(gathered, list) and len(gathered) != len(input_data)  # a list of tensors keeps its length
     return trim(gathered) if of_objects else recursively_apply(trim, gathered)
 
 

@@ -14,6 +14,7 @@ from ..devices.tables import Table
 
 Kernels = Any  # the module gpusample_kernels.cpu, or its twin gpusample_kernels.gpu
 Fields = dict[str, str]  # the parts of a description, by name
+PAST_FIELDS = ("stages", "sources")  # those that `Order.past` may add
 
 
 class Members(NamedTuple):

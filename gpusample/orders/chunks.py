@@ -28,15 +28,11 @@ class Windows(NamedTuple):
         """From the windows' edges on the line, its end included, and each chunk's start there and first index."""
         bits = max(0, (int(edges[-1]) // len(starts)).bit_length() - 1)  # one to two stretches for each chunk
         stretches = np.arange((edges[-1] - 1 >> bits) + 1) << bits
-        low, high = (
-            np.searchsorted(starts, stretches, "right") - 1,
-            np.searchsorted(starts, stretches | 2**bits - 1, "right"),
-        )
+        low = np.searchsorted(starts, stretches, "right") - 1
+        high = np.searchsorted(starts, stretches | 2**bits - 1, "right")
         line = Line(len(edges) - 1, len(starts), bits, int((high - low).max()))
-        windows, chunks = (
-            np.column_stack([edges[:-1], spec.shapes(np.diff(edges))]),
-            np.column_stack([starts, firsts - starts]),
-        )
+        windows = np.column_stack([edges[:-1], spec.shapes(np.diff(edges))])
+        chunks = np.column_stack([starts, firsts - starts])
         words = np.concatenate([windows.ravel(), chunks.ravel(), np.minimum(low, line.chunks - line.most)])
         return cls(Table(torch.from_numpy(words)), line)
 

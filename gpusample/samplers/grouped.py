@@ -8,8 +8,7 @@ import torch
 
 from ..basics import callers, checks, tracers
 from ..basics.text import aligned
-from ..compute import dispatch
-from ..devices.choice import CPU, Device
+from ..devices.choice import Device
 from ..orders import buckets
 from ..orders.grouped import GroupedOrder
 from .attributes import argument
@@ -17,6 +16,14 @@ from .base import Sampler, with_common_arguments
 from .ranks import Ranks
 from .schedule import Schedule
 from .shard import Shard
+
+
+def _warn_if_batched_again() -> None:
+    if callers.frame_of("BatchSampler.__iter__", "_BatchSamplerIterator."):  # torch's, and torchdata's
+        callers.warn(
+            "this GroupedBatchSampler's batches are being batched again, so the dataset gets a list for each index. "
+            "Pass it to the loader as batch_sampler=, with no batch_size"
+        )
 
 
 @with_common_arguments
@@ -141,6 +148,7 @@ class GroupedBatchSampler(Sampler):
                 "one item. Round the values into fewer groups or, for lengths, use GroupedBatchSampler.by_length"
             )
         Sampler.__init__(self, Schedule(order, ranks, drop_last=drop_last, **common))
+        self._schedule.watchers.append(_warn_if_batched_again)
 
     @tracers.uncompiled
     def summary(self) -> str:
@@ -160,9 +168,8 @@ class GroupedBatchSampler(Sampler):
         if order.length:
             rows.append(("batch size", f"{sizes.min():,} to {sizes.max():,}, mean {sizes.mean():,.1f}"))
         if order.length and lengths is not None:
-            shuffled = torch.empty(len(places), dtype=torch.int64, device=CPU)  # only the last bucket can be cut short
-            dispatch.fill(Shard(order.shuffle, self.seed, None, self.epoch, 0).job, shuffled, schedule.target(order))
-            lengths = lengths[shuffled.numpy()]
+            shuffle = Shard(order.shuffle, self.seed, None, self.epoch, 0)  # only the last bucket can be cut short
+            lengths = lengths[shuffle.numbers(0, len(places), schedule.target(order))]
             real, padded = lengths.sum(dtype=np.float64), (sizes * np.maximum.reduceat(lengths, ends - sizes)).sum()
             rows.append(("padded / real tokens", f"{padded / real if real else 1:.3f}"))
             if self.max_tokens:

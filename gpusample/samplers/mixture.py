@@ -11,8 +11,7 @@ from gpusample_kernels.spec import WINDOW
 
 from ..basics import callers, checks, tracers
 from ..basics.text import aligned
-from ..compute import dispatch
-from ..devices.choice import CPU, Device
+from ..devices.choice import Device
 from ..orders.base import Order
 from ..orders.composed import Recut
 from ..orders.mixture import MixtureOrder, Nested, lengths_of
@@ -155,10 +154,10 @@ class MixtureSampler(Sampler):
         schedule, order, state = self._schedule, self._mixture, self._schedule.state_dict()
         drawn, seed = state["epoch"] * schedule.order.length + state["position"], state["seed"]
         epoch, position = divmod(checks.integer("epoch * num_samples + position", drawn), order.length or 1)
-        rest = torch.empty(position % WINDOW, dtype=torch.int64, device=CPU)  # of a window that has been begun
-        dispatch.fill(Shard(order, seed, None, epoch, position - len(rest)).job, rest, schedule.target(order))
-        sources = np.searchsorted(order.starts, rest.numpy(), "right") - 1
-        return (order.dealt(seed, drawn - len(rest)) + np.bincount(sources, minlength=len(order.sizes))).tolist()
+        begun = position % WINDOW  # of the newest window
+        rest = Shard(order, seed, None, epoch, position - begun).numbers(0, begun, schedule.target(order))
+        sources = np.searchsorted(order.starts, rest, "right") - 1
+        return (order.dealt(seed, drawn - begun) + np.bincount(sources, minlength=len(order.sizes))).tolist()
 
     def summary(self, names: Sequence[str] | None = None) -> str:
         """Describe the mixture.

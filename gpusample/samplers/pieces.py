@@ -32,18 +32,14 @@ def _decoded(schedule: Schedule, shard: Shard, numbers: np.ndarray) -> list[Any]
     return shard.decode(numbers, schedule.target(shard.order)) if shard.order.numbered else numbers.tolist()
 
 
-def _numbers(shard: Shard, first: int, count: int, target: Target) -> np.ndarray:
-    return dispatch.fill(shard.job, torch.empty(count, dtype=torch.int64, device=CPU), target, first).numpy()
-
-
 def objects(schedule: Schedule, shard: Shard, first: int, count: int) -> list[Any]:
     """Some of a shard's items, as a loop would get them."""
-    return _decoded(schedule, shard, _numbers(shard, first, count, schedule.target(shard.order)))
+    return _decoded(schedule, shard, shard.numbers(first, count, schedule.target(shard.order)))
 
 
 def flattened(shard: Shard, first: int, count: int, target: Target, landing: torch.device) -> torch.Tensor:
     """The same as one tensor, with batches end to end."""
-    numbers = _numbers(shard, first, count, target if shard.order.families else ON_CPU)
+    numbers = shard.numbers(first, count, target if shard.order.families else ON_CPU)
     if members := shard.order.members(numbers, shard.epoch):
         return shard.indices_of(members, target, landing)
     items = shard.decode(numbers, target)

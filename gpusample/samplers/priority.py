@@ -143,6 +143,8 @@ class PrioritySampler:
         slots, values = _tensor("indices", indices), _tensor("priorities", priorities)
         if (slots.dtype is torch.bool or slots.dtype.is_floating_point or slots.dtype.is_complex) and slots.numel():
             raise TypeError(f"indices must be integers, got {slots.dtype}")
+        if slots.dtype is torch.uint8 and slots.shape == (self._capacity,):
+            callers.warn("gpusample reads these uint8 indices as slots. If they are a mask, pass mask.nonzero()")
         if values.dtype.is_complex:
             raise TypeError(f"priorities must be real numbers, got {values.dtype}")
         if slots.ndim != 1 or values.shape != slots.shape:

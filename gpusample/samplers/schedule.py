@@ -10,7 +10,7 @@ import torch
 from ..basics import checks, seeds
 from ..basics.agreement import Agreement, has_process_group
 from ..devices.choice import CPU, Device, Target
-from ..orders.base import Fields, Order
+from ..orders.base import PAST_FIELDS, Fields, Order
 from ..orders.composed import Recut
 from . import state, trainers
 from .bookmark import Sequel
@@ -188,7 +188,7 @@ class Schedule:
     def fields(self, description: str) -> Fields:
         """What ranks compare: a state's fields, with one hash of the whole plan in place of the past."""
         known = state.fields(self.order.description) | state.fields(description)
-        return {name: value for name, value in known.items() if name not in ("stages", "sources")}
+        return {name: value for name, value in known.items() if name not in PAST_FIELDS}
 
     def state_dict(self, cursor: Cursor | None = None) -> State:
         """The state of one iteration, or else of the sampler."""

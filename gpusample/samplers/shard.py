@@ -69,6 +69,10 @@ class Shard:
         if out.shape[0]:
             order.fill(kernels, out, self.seed, order.span(self.epoch, position, self.world))
 
+    def numbers(self, first: int, count: int, target: Target) -> np.ndarray:
+        """What `write` gives, on the host."""
+        return dispatch.fill(self.job, torch.empty(count, dtype=torch.int64, device=CPU), target, first).numpy()
+
     def indices_of(self, members: Members, target: Target, landing: torch.device) -> torch.Tensor:
         def write(kernels: Kernels, out: torch.Tensor, first: int) -> None:
             places = torch.from_numpy(members.places[first : first + len(out)]).to(out.device)

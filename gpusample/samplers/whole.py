@@ -3,10 +3,7 @@
 from typing import Any
 
 import numpy as np
-import torch
 
-from ..compute import dispatch
-from ..devices.choice import CPU
 from .schedule import Schedule
 from .shard import Shard
 
@@ -23,8 +20,7 @@ class WholeEpoch:
         self._listed = self._compute(0, order.length) if order.length <= LISTED else None
 
     def _compute(self, first: int, count: int) -> np.ndarray:
-        out, target = torch.empty(count, dtype=torch.int64, device=CPU), self._schedule.target(self._shard.order)
-        return dispatch.fill(self._shard.job, out, target, first).numpy()
+        return self._shard.numbers(first, count, self._schedule.target(self._shard.order))
 
     def __getitem__(self, position: int) -> Any:
         position = range(self._shard.order.length)[position]

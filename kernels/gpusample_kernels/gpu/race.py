@@ -86,18 +86,8 @@ def race_rows(weights: torch.Tensor, firsts: torch.Tensor, count: int, key: int)
     for top in range(0, len(out), step := max(1, MOST_KEYS // size)):
         part = out[top : top + step]
         keys = torch.empty(len(part), size, dtype=torch.int64, device=out.device)
-        launch(
-            _row_keys_kernel,
-            blocks(keys.numel(), BLOCK),
-            keys,
-            weights,
-            firsts,
-            keys.numel(),
-            top * size,
-            size,
-            key,
-            BLOCK,
-        )
+        arguments = keys.numel(), top * size, size, key, BLOCK
+        launch(_row_keys_kernel, blocks(keys.numel(), BLOCK), keys, weights, firsts, *arguments)
         if count > FEW:  # topk would be quicker, and leaves the order of ties open
             keys, order = keys.sort(stable=True)
             last, part[:] = keys[:, count - 1], order[:, :count]
