@@ -54,6 +54,17 @@ def test_the_trainer_resumes_from_every_checkpoint(tmp_path, endless):
         )
 
 
+def test_dropping_that_cannot_reach_given_batches_warns(tmp_path):
+    with pytest.warns(UserWarning, match="dataloader_drop_last does not reach"):
+        train(tmp_path, sampler=gs.GroupedBatchSampler([0] * 11, 2, seed=0), dataloader_drop_last=True, max_steps=1)
+
+
+def test_a_resume_with_other_batches_says_what_must_stay(tmp_path):
+    train(tmp_path, sampler=gs.GroupedBatchSampler([0] * 11, 2, seed=0), max_steps=1)
+    with pytest.raises(ValueError, match="need the same batch size on a rank"):
+        train(tmp_path, tmp_path / "checkpoint-1", sampler=gs.GroupedBatchSampler([0] * 11, 3, seed=0))
+
+
 def test_the_trainer_refuses_a_resume_that_cannot_be_exact(tmp_path):
     train(tmp_path / "ours")
     with pytest.raises(ValueError, match="4 samples a step and this run has 6"):
