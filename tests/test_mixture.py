@@ -86,6 +86,9 @@ RUNS = {
     "tiny sources": ([1, 2, 31, 32, 33, 1025], [1, 2, 3, 4, 5, 6]),
     "each far lighter than the last": ([1000] * 20, 0.3 ** np.arange(20)),
     "one too light to be drawn": ([50, 50, 50], [1e-300, 1, 1e-4]),
+    "one drawn once in a run": ([50, 10**6], [2**47 - 1, 2**63 - 2**47]),
+    "one drawn less than that": ([50, 10**6], [1.4e-5, 1]),
+    "equal floats, whose quotients are nearly whole": ([1000] * 8, [0.1] * 7 + [0.3]),
     "one source": ([70_001], [1]),
 }
 

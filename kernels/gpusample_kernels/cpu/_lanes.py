@@ -88,7 +88,7 @@ for _function, *_instructions in (
     (operator.xor, "xor"),
     (operator.lshift, "shl"),
     (operator.rshift, "lshr"),
-    (operator.lt, "icmp_unsigned", "", "<"),
+    (operator.lt, "icmp_unsigned", "fcmp_ordered", "<"),
     (operator.le, "icmp_unsigned", "", "<="),
     (operator.gt, "icmp_unsigned", "", ">"),
     (operator.ge, "icmp_unsigned", "", ">="),

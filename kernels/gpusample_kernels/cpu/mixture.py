@@ -3,17 +3,18 @@
 from typing import Any
 
 import torch
-from numba import int64, uint16, uint64
+from numba import int64, uint16, uint32, uint64
 
-from ..spec import MASK64, WINDOW, WINDOW_BITS, Network, Span
+from ..spec import MASK32, MASK64, ONE, TWO_TO_52, WINDOW, WINDOW_BITS, Network, Span
 from ._jit import Buffer, after, buffer, field, get, helper, kernel, put, store
-from ._lanes import Lanes, any_of, arange, copy_bytes, mulhi, on_stack, read, where, write
+from ._lanes import Lanes, any_of, arange, as_bits, as_float, copy_bytes, mulhi, on_stack, read, where, write
 from .bits import divide, locate, search, word
 from .permutation import permute
 from .small import CELL_WORDS, follow, write_cells
 
 WIDTH = 16
 RUN_WIDTH = 32
+POINT = 2.0**20  # added to a smaller float, it leaves 32 bits after the binary point
 TILE = 256  # marks that are hashed at once
 RUN = 2**16  # consecutive draws that go down a tree together. A place among them is a uint16
 STACK_WORDS = 4 * 32  # a tree has at most 21 levels
@@ -89,37 +90,48 @@ def _count(heap: Buffer, key: int, node: int, draws: int) -> int:
 
 
 @helper
-def _divide_run(heap: Buffer, key: int, node: int, draw: int, run: int, count: int) -> tuple[int, int]:
-    """Copy the places at `run` to just after them, the lighter child's first. Returns its first draw, and its count.
+def _find_hits(hits: int, skipped: int, count: int, light: int, total: int, key: int, due: int, draw: int) -> None:
+    """Which of a node's draws, counted from `draw`, are its lighter child's from `due` on. Each is a word's upper half.
 
-    That child's draw j is the node's draw (j * total + max(light - 1, mark j)) // light. Here j * total is kept as a
-    quotient and a rest, counted from the start of the run.
+    The child's draw j is the node's (j * total + max(light - 1, mark j)) // light. Floats give that quotient to within
+    2^-30, which settles its whole part unless it is nearly whole. Then integers do.
     """
+    start, sparse = due * total - draw * light, total >> uint64(16) >= light  # a sparse child's floats are too coarse
+    gap, least = float(total) / float(light), 1 + (float(light) - 0.5) / float(total)
+    origin = float(int64(start)) / float(light) - gap + (POINT + 2.0**-28)
+    steps = as_float(skipped + arange(8) | TWO_TO_52) - 2.0**52
+    for first in range(skipped, skipped + count, uint64(8)):
+        hashed, tile = word(key, due + first + arange(8)), hits + (first - skipped << uint64(3))
+        fraction = as_float(hashed >> 12 | ONE)  # plus 1
+        fixed = as_bits((where(fraction < least, least, fraction) + steps) * gap + origin) - as_bits(POINT)
+        write(tile, fixed)
+        steps = steps + 8.0
+        if sparse or any_of(fixed & MASK32 < 32):
+            for i in range(uint64(8)):
+                hit = read(tile + (i << uint64(3)), uint64(0)) >> uint64(32)
+                reach = start + (first + i) * total + max(light - uint64(1), mulhi(word(key, due + first + i), total))
+                hit = reach // light if sparse else hit - (reach - hit * light >> uint64(63))
+                write(tile + (i << uint64(3)), hit << uint64(32))
+
+
+@helper
+def _divide_run(heap: Buffer, key: int, node: int, draw: int, run: int, count: int) -> tuple[int, int]:
+    """Copy the places at `run` to just after them, the lighter child's first. Returns its first draw, and its count."""
     light, total, key = field(heap, node, 4, 0), field(heap, node, 4, 1), word(key, node)
     due = _count(heap, key, node, draw)
     taken = _count(heap, key, node, draw + count) - due
-    lighter, source, tile = run + count + count, run, (on_stack(TILE), uint64(TILE), uint64(8))
+    lighter, source, hits = run + count + count, run, on_stack(TILE)
     heavier = lighter + taken + taken
-    if taken:
-        quotient, rest = divmod(int64(due * total - draw * light), int64(light))
-        quotient, rest, reciprocal = uint64(quotient), uint64(rest), uint64(MASK64) // light
-        (whole, part), least = divmod(total, light), field(heap, node, 4, 2) - uint64(1)  # whose mark is light - 1
-        for first in range(uint64(0), taken, uint64(TILE)):
-            some = min(taken - first, uint64(TILE))
-            for j in range(uint64(0), some, uint64(8)):  # in lanes, or the maximum becomes a branch, often missed
-                hashed = word(key, due + first + j + arange(8))
-                write(tile[0] + (j << uint64(3)), where(hashed < least, least, hashed))
-            for j in range(some):
-                reach = rest + mulhi(get(tile, j), total)
-                more = mulhi(reach, reciprocal)
-                hit = run + (quotient + more + uint64(reach - more * light >= light) << uint64(1))
-                write(lighter, read(hit, uint16(0)))
-                write(heavier, read(source, arange(2)))  # most gaps fit these 16 bytes, and what lies beyond is free
-                if hit - source > 16:
-                    copy_bytes(heavier, source, hit - source)
-                lighter, heavier, source = lighter + uint64(2), heavier + hit - source, hit + uint64(2)
-                rest += part
-                quotient, rest = quotient + whole + uint64(rest >= light), min(rest, rest - light)
+    for first in range(uint64(0), taken, uint64(TILE)):
+        some = min(taken - first, uint64(TILE))
+        _find_hits(hits, first, some, light, total, key, due, draw)
+        for j in range(some):
+            hit = run + (uint64(read(hits + (j << uint64(3)) + uint64(4), uint32(0))) << uint64(1))
+            write(lighter, read(hit, uint16(0)))
+            write(heavier, read(source, arange(2)))  # most gaps fit these 16 bytes, and what lies beyond is free
+            if hit - source > 16:
+                copy_bytes(heavier, source, hit - source)
+            lighter, heavier, source = lighter + uint64(2), heavier + hit - source, hit + uint64(2)
     copy_bytes(heavier, source, run + count + count - source)
     return due, taken
 
