@@ -147,6 +147,13 @@ def _mixture(run: Run, device: torch.device, count: int) -> None:
         return torch.multinomial(weights, count, True) * 10**6 + torch.randint(10**6, (count,), device=device)
 
     peers: dict[str, Any] = {"torch.multinomial and randint (inexact)": inexact}
+    if device == CPU and not run.quick and run.has("scipy"):
+        from scipy.stats.sampling import DiscreteAliasUrn
+
+        generator = np.random.default_rng(0)
+        peers["SciPy DiscreteAliasUrn and NumPy integers (inexact)"] = lambda: (
+            DiscreteAliasUrn(shares, random_state=generator).rvs(count) * 10**6 + generator.integers(10**6, size=count)
+        )
     if device == CPU and run.has("grain"):
         import grain
 

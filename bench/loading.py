@@ -1,6 +1,7 @@
 """Jobs that iterate."""
 
 import copy
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -133,18 +134,12 @@ def _starts(run: Run, device: torch.device, n: int) -> None:
     _first(run, "", device, n, lambda: gs.RandomSampler(n, seed=1, device=device), peers)
     if n == 10**12:
         sizes = [n // 10**4 + 2 * i - 9999 for i in range(10**4)]
-        _first(
-            run,
-            ", mixture of 10,000",
-            device,
-            n,
-            lambda: gs.MixtureSampler(sizes, alpha=0.7, seed=1, device=device),
-            {},
+        mixture = functools.partial(gs.MixtureSampler, sizes, alpha=0.7, seed=1, device=device)
+        ranges = functools.partial(
+            gs.WeightedRandomSampler.from_ranges, [n // 10] * 10, range(10), seed=1, device=device
         )
-        ranges = gs.WeightedRandomSampler.from_ranges
-        _first(
-            run, ", 10 weighted ranges", device, n, lambda: ranges([n // 10] * 10, range(10), seed=1, device=device), {}
-        )
+        _first(run, ", mixture of 10,000", device, n, mixture, {})
+        _first(run, ", 10 weighted ranges", device, n, ranges, {})
 
 
 def starts(run: Run) -> None:

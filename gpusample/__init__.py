@@ -4,8 +4,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .functions.draws import multinomial, randperm, shuffle_slice
+    from .functions.draws import multinomial, randperm
     from .functions.permutation import Permutation
+    from .functions.slices import shuffle_slice
     from .functions.split import random_split
     from .loaders.data import DataLoader
     from .loaders.tensor import TensorLoader
@@ -64,7 +65,7 @@ _HOMES = {
     "multinomial": "functions.draws",
     "random_split": "functions.split",
     "randperm": "functions.draws",
-    "shuffle_slice": "functions.draws",
+    "shuffle_slice": "functions.slices",
 }
 
 if not TYPE_CHECKING:

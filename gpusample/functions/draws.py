@@ -1,25 +1,19 @@
-"""Functions that return a whole result as one tensor."""
+"""Permutations and weighted draws, as one tensor."""
 
 from typing import Any
 
 import torch
 
-from ..basics import checks, memory, seeds, tracers
-from ..compute import dispatch
+from ..basics import checks, seeds, tracers
 from ..compute.dispatch import Job
-from ..compute.engines import Engine, runs_numba
 from ..compute.weights import draws_by_row, weighted_order
-from ..devices.choice import CPU, Device, Target
-from ..orders.base import Kernels, Order
-from ..orders.permutation import SliceOrder, network
+from ..devices.choice import Device
+from ..orders.base import Order
+from ..orders.permutation import SliceOrder
 from ..orders.weights import as_weights
 from . import operators
 from .permutation import permutation_job
 from .results import destination, fill, refuse_unseeded_capture
-
-_SMALL = 2**13  # elements, up to which making views of them takes longer than a tensor of indices
-_COMMON = (torch.int64, torch.int32, torch.float32, torch.float64)  # `index_select` lacks some of the others
-_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def randperm(
@@ -191,67 +185,3 @@ _traced_multinomial = operators.operator(
         (*weights.shape[:-1], count), dtype=dtype, device=device
     ),
 )
-
-
-def _as_words(tensor: torch.Tensor) -> torch.Tensor:
-    """A matrix of integers with the same bits, one row for each row. It is a view wherever rows are contiguous."""
-    if tensor.is_complex():
-        tensor = torch.view_as_real(tensor)
-    rows = tensor.view(_WORDS[tensor.element_size()]).reshape(len(tensor), -1)
-    return rows if rows.shape[1] == 1 or rows.stride(1) == 1 else rows.contiguous()
-
-
-def shuffle_slice(
-    tensor: torch.Tensor,
-    start: int = 0,
-    step: int = 1,
-    *,
-    seed: int | None = None,
-    generator: torch.Generator | None = None,
-) -> torch.Tensor:
-    """The rows of `tensor[start::step]` in the order of `randperm`, gathered in one pass with no index tensor.
-
-    Args:
-        tensor: A dense tensor with at least one dimension.
-        start: The first row of the slice.
-        step: The slice's step.
-        seed: An integer from 0 to 2^64 - 1. It gives the same result on every device and in every release.
-        generator: Gives the seed, and is advanced. With neither, torch's global CPU generator does, on any device.
-
-    Returns:
-        A new tensor on the same device.
-
-    Example:
-        >>> gpusample.shuffle_slice(torch.arange(10), start=1, step=2, seed=7)
-        tensor([3, 1, 5, 9, 7])
-    """
-    if not isinstance(tensor, torch.Tensor) or tensor.ndim == 0 or tensor.layout != torch.strided:
-        raise TypeError(f"tensor must be a dense tensor with at least one dimension, got {tensor!r:.80}")
-    if tracers.active():
-        rows = tensor[start::step]
-        return rows.index_select(0, randperm(rows.shape[0], seed=seed, generator=generator, device=rows.device))
-    memory.require("tensor", tensor)
-    rows = tensor[checks.integer("start", start, -checks.MAX_ITEMS) :: checks.integer("step", step, 1)]
-    refuse_unseeded_capture(rows, seed)
-    seed = seeds.resolve(seed, generator)
-    small = rows.is_cpu and rows.numel() <= _SMALL and rows.dtype in _COMMON and runs_numba(CPU)
-    if small or rows.requires_grad or rows.is_quantized or not rows.numel() or not (rows.is_cpu or rows.is_cuda):
-        order = torch.empty(count := rows.shape[0], dtype=torch.int64, device=(device := rows.device))
-        return rows.index_select(0, dispatch.fill(permutation_job(count, seed), order, Target(device)))
-    out = memory.empty(rows.shape, rows.dtype, rows.device)
-    source, words = _as_words(rows.resolve_conj().resolve_neg()), _as_words(out)
-    net = network(len(rows), seed)
-
-    def scatter(kernels: Kernels, part: torch.Tensor, first: int) -> None:
-        kernels.scatter_rows(words, source[first : first + len(part)], net, first)
-
-    def work(engine: Engine) -> None:
-        reachable = source if source.device == engine.device else source.contiguous().to(engine.device)
-
-        def gather(kernels: Kernels, part: torch.Tensor, first: int) -> None:
-            kernels.shuffle_rows(part, reachable, net, first)
-
-        dispatch.write_with(Job(("rows",), scatter if out.is_cpu and not engine.triton else gather), words, 0, engine)
-
-    dispatch.run(("rows",), Target(rows.device), work)
-    return out

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from ..basics import callers, checks, tracers
-from ..basics.text import aligned
+from ..basics.columns import aligned
 from ..devices.choice import Device
 from ..orders import buckets
 from ..orders.grouped import GroupedOrder

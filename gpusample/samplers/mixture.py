@@ -10,7 +10,7 @@ import torch
 from gpusample_kernels.spec import WINDOW
 
 from ..basics import callers, checks, tracers
-from ..basics.text import aligned
+from ..basics.columns import aligned
 from ..devices.choice import Device
 from ..orders.base import Order
 from ..orders.composed import Recut
