@@ -156,6 +156,18 @@ def test_batches_that_a_loader_batches_again_warn(stateful):
         assert len(list(kind(data, batch_sampler=sampler))) == len(list(kind(data, None, sampler=sampler))) == 4
 
 
+@pytest.mark.parametrize("batcher", [gs.BatchSampler, torch.utils.data.BatchSampler])
+def test_batches_that_gpusamples_loader_gets_batched_again_warn(batcher):
+    batches = batcher(gs.GroupedBatchSampler([0, 1] * 4, 2, seed=0), 2, False)
+    with pytest.warns(UserWarning, match="batched again"):
+        list(gs.DataLoader(torch.arange(8), batch_sampler=batches))
+
+
+@pytest.mark.parametrize("groups", [[2**53, 2**53 + 1, 0.5], [np.int64(2**60), np.uint64(2**60 + 1), 3]])
+def test_large_groups_of_several_types_stay_apart(groups):
+    assert sorted(gs.GroupedBatchSampler(groups, 9, seed=0)) == [[0], [1], [2]]
+
+
 def test_a_group_that_drop_last_would_never_draw_warns():
     with pytest.warns(UserWarning, match="leaves out 2 items in every epoch, from item 4 on"):
         assert sorted(flat(GroupedBatchSampler(["a", "a", "a", "a", "b", "c"], 2, True))) == [0, 1, 2, 3]

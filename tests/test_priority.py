@@ -2,6 +2,7 @@ import copy
 import io
 import math
 import pickle
+import warnings
 
 import numpy as np
 import pytest
@@ -157,9 +158,16 @@ class Drawing:
             return self.sampler.sample(1)[0]
 
 
-def test_uint8_indices_that_could_be_a_mask_warn():
-    with pytest.warns(UserWarning, match="If they are a mask"):
-        gs.PrioritySampler(3).update(torch.tensor([1, 0, 1], dtype=torch.uint8), 1.0)
+def test_a_mask_is_never_silently_read_as_indices():
+    sampler = gs.PrioritySampler(300)
+    with pytest.warns(UserWarning, match="For a mask, pass"):
+        sampler.update(torch.tensor([1, 0, 1], dtype=torch.uint8), 1.0)
+    with pytest.raises(TypeError, match="For a mask, pass"):
+        sampler.update([True, False], 1.0)
+    with pytest.raises(ValueError, match="priorities has masked values"):
+        sampler.update([0, 1], np.ma.array([1.0, 2.0], mask=[0, 1]))
+    with warnings.catch_warnings(action="error"):
+        sampler.update(torch.tensor([1, 0, 2], dtype=torch.uint8), 1.0)
 
 
 def test_drawing_in_a_worker_warns():

@@ -47,6 +47,8 @@ def classes_of(name: str, labels: Any) -> tuple[Any, np.ndarray]:
     if any(issubclass(kind, str | bytes | Set) for kind in kinds) or (kinds == {int} and max(labels) >= 2**63):
         return _named_classes(name, labels, len(kinds) > 1)
     values: Any = memory.readable(name, labels) if isinstance(labels, torch.Tensor) else np.asarray(labels)
+    if len(kinds) > 1 and values.ndim == 1 and values.dtype.kind == "f" and np.abs(values).max() >= 2**53:
+        values = np.array([np.asarray(label).item() for label in labels], object)  # floats would merge large integers
     if values.ndim != 1 or not len(values):
         raise ValueError(f"{name} must have one dimension and not be empty, got shape {tuple(values.shape)}")
     try:

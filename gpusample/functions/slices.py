@@ -38,7 +38,7 @@ def shuffle_slice(
 
     Args:
         tensor: A dense tensor with at least one dimension.
-        start: The first row of the slice.
+        start: The first row of the slice. A negative one counts from the end.
         step: The slice's step.
         seed: An integer from 0 to 2^64 - 1. It gives the same result on every device and in every release.
         generator: Gives the seed, and is advanced. With neither, torch's global CPU generator does, on any device.
@@ -59,8 +59,10 @@ def shuffle_slice(
     rows = tensor[checks.integer("start", start, -checks.MAX_ITEMS) :: checks.integer("step", step, 1)]
     refuse_unseeded_capture(rows, seed)
     seed = seeds.resolve(seed, generator)
+    if not rows.numel():
+        return rows.clone(memory_format=torch.contiguous_format)
     small = rows.is_cpu and rows.numel() <= _SMALL and rows.dtype in _COMMON and runs_numba(CPU)
-    if small or rows.requires_grad or rows.is_quantized or not rows.numel() or not (rows.is_cpu or rows.is_cuda):
+    if small or rows.requires_grad or rows.is_quantized or not (rows.is_cpu or rows.is_cuda):
         order = torch.empty(count := rows.shape[0], dtype=torch.int64, device=(device := rows.device))
         return rows.index_select(0, dispatch.fill(permutation_job(count, seed), order, Target(device)))
     out = memory.empty(rows.shape, rows.dtype, rows.device)

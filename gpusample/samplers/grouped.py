@@ -18,14 +18,6 @@ from .schedule import Schedule
 from .shard import Shard
 
 
-def _warn_if_batched_again() -> None:
-    if callers.frame_of("BatchSampler.__iter__", "_BatchSamplerIterator."):  # torch's, and torchdata's
-        callers.warn(
-            "this GroupedBatchSampler's batches are being batched again, so the dataset gets a list for each index. "
-            "Pass it to the loader as batch_sampler=, with no batch_size"
-        )
-
-
 @with_common_arguments
 class GroupedBatchSampler(Sampler):
     """Batches whose items are of one group. Give it to a loader as `batch_sampler=`.
@@ -148,7 +140,7 @@ class GroupedBatchSampler(Sampler):
                 "one item. Round the values into fewer groups or, for lengths, use GroupedBatchSampler.by_length"
             )
         Sampler.__init__(self, Schedule(order, ranks, drop_last=drop_last, **common))
-        self._schedule.watchers.append(_warn_if_batched_again)
+        self._schedule.grouped = True
 
     @tracers.uncompiled
     def summary(self) -> str:

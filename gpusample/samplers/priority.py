@@ -35,6 +35,8 @@ def _tree_of(priorities: np.ndarray) -> torch.Tensor:
 def _tensor(name: str, values: Any) -> torch.Tensor:
     if isinstance(values, torch.Tensor):
         return memory.readable(name, values)
+    if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
+        raise ValueError(f"{name} has masked values: leave those out")
     try:
         if isinstance(values, list | tuple) and values and isinstance(values[0], torch.Tensor):
             return memory.readable(name, torch.stack(values))
@@ -42,6 +44,15 @@ def _tensor(name: str, values: Any) -> torch.Tensor:
         return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), copy=False))
     except (TypeError, ValueError, RuntimeError):
         raise TypeError(f"{name} must be a tensor, an array or a list of numbers, got {values!r:.80}") from None
+
+
+def _check_slots(slots: torch.Tensor, capacity: int) -> None:
+    """torch reads uint8 indices as a mask. On a GPU only their shape can be looked at without a wait."""
+    dtype, way = slots.dtype, "For a mask, pass mask.nonzero()"
+    if (dtype is torch.bool or dtype.is_floating_point or dtype.is_complex) and slots.numel():
+        raise TypeError(f"indices must be integers, got {dtype}" + f". {way}" * (dtype is torch.bool))
+    if dtype is torch.uint8 and (slots.numel() > 2 and slots.max() < 2 if slots.is_cpu else slots.numel() == capacity):
+        callers.warn(f"gpusample reads these uint8 indices as slots. {way}")
 
 
 def _moved(values: torch.Tensor, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
@@ -141,10 +152,7 @@ class PrioritySampler:
             priorities: One for each index, or one number for all: from 0 to 2^990. A slot with 0 is never drawn.
         """
         slots, values = _tensor("indices", indices), _tensor("priorities", priorities)
-        if (slots.dtype is torch.bool or slots.dtype.is_floating_point or slots.dtype.is_complex) and slots.numel():
-            raise TypeError(f"indices must be integers, got {slots.dtype}")
-        if slots.dtype is torch.uint8 and slots.shape == (self._capacity,):
-            callers.warn("gpusample reads these uint8 indices as slots. If they are a mask, pass mask.nonzero()")
+        _check_slots(slots, self._capacity)
         if values.dtype.is_complex:
             raise TypeError(f"priorities must be real numbers, got {values.dtype}")
         if slots.ndim != 1 or values.shape != slots.shape:

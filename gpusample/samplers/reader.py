@@ -20,6 +20,11 @@ from .state import State
 from .whole import WholeEpoch
 
 _SINGLY = Batching()
+_BATCHERS = ("BatchSampler.__iter__", "_BatchSamplerIterator.")  # torch's, and torchdata's
+_BATCHED_AGAIN = (
+    "this GroupedBatchSampler's batches are being batched again, so the dataset gets a list for each index. Pass it "
+    "to the loader as batch_sampler=, with no batch_size"
+)
 _CYCLED = (
     "itertools.cycle stores the first pass of this gpusample sampler and replays it, so the order never changes, the "
     "state stops, and after a resume only the rest of one epoch is ever seen. Give the sampler endless=True instead"
@@ -74,6 +79,8 @@ class Reader:
         cursor, batches, self._failed = self._cursor, self._batches, False
         if cursor is None or not (cursor.running or cursor.ended):
             self.schedule.refresh()
+            if self.schedule.grouped and (batches is not None or callers.frame_of(*_BATCHERS)):
+                self.schedule.progress.warn(_BATCHED_AGAIN)
             self._peek = callers.prefetching_for_a_peek()
             self._cursor = self.schedule.begin(self._batching(), self._owner, cursor)
             return True

@@ -31,6 +31,7 @@ class Schedule:
 
     attended = False  # whether an integration looks after it under the trainer that is running
     loaded = False  # whether it has been given a state, a position or a seed since it was made
+    grouped = False  # whether its items are batches that nothing should batch again
     seeds_samples = False  # whether it was given to a loader with seed_samples=True
 
     def __init__(

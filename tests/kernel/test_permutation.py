@@ -116,4 +116,5 @@ def test_shuffle_slice_handles_many_rows_lazy_conjugates_and_gradients():
     leaf = torch.ones(6, requires_grad=True)
     gs.shuffle_slice(leaf, 1, 2, seed=0).sum().backward()
     assert leaf.grad.tolist() == [0, 1, 0, 1, 0, 1]
-    assert gs.shuffle_slice(rows, 10**7, seed=0).shape == (0,)
+    for dtype in (torch.int64, torch.uint16):
+        assert gs.shuffle_slice(rows.to(dtype), 10**7, seed=0).shape == (0,)
