@@ -1,9 +1,12 @@
 """The memory that kernels get: new tensors, and the check of a user's."""
 
 import ctypes
+import functools
 import math
 import mmap
 import os
+import sys
+from collections.abc import Callable
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,20 +14,34 @@ import torch
 
 _PAGE = 4096
 _HUGE_FROM = 2**22  # elements
+_HUGE_PAGES, _LOAD_TO_READ, _LOAD_TO_WRITE = 14, 22, 23  # Linux's MADV_HUGEPAGE and MADV_POPULATE_READ and _WRITE
+
+
+@functools.cache
+def _madvise() -> Callable[[int, int, int], int]:
+    signature = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+    return signature(("madvise", ctypes.CDLL(None)))
+
+
+def _advise(address: int, size: int, advice: int) -> bool:
+    """Whether this is Linux, and it took the advice for the pages of those bytes."""
+    before = address % mmap.PAGESIZE
+    return sys.platform == "linux" and _madvise()(address - before, before + size, advice) == 0
 
 
 def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | None) -> torch.Tensor:
     """A new result. A large one asks Linux for huge pages: faulting in small ones takes longer than computing it."""
     out = torch.empty(*shape, dtype=dtype, device=device)
-    if math.prod(shape) >= _HUGE_FROM and out.is_cpu and hasattr(mmap, "MADV_HUGEPAGE"):
-        skipped = -out.data_ptr() % mmap.PAGESIZE
-        start, size = ctypes.c_void_p(out.data_ptr() + skipped), ctypes.c_size_t(out.nbytes - skipped)
-        ctypes.CDLL(None).madvise(start, size, mmap.MADV_HUGEPAGE)  # a refusal costs only time
+    if math.prod(shape) >= _HUGE_FROM and out.is_cpu:
+        _advise(out.data_ptr(), out.nbytes, _HUGE_PAGES)  # a refusal costs only time
     return out
 
 
 def _reachable(address: int, write: bool) -> bool:
-    """Passes a byte through a pipe, and back. The system reports a bad address, where touching it would end us."""
+    """Asks the system, which reports a bad address where touching it would end us."""
+    if _advise(address, 1, _LOAD_TO_WRITE if write else _LOAD_TO_READ):
+        return True
+    # That is refused before Linux 5.14 too, so pass the byte through a pipe, and back.
     byte, (reading, writing) = (ctypes.c_char * 1).from_address(address), os.pipe()
     try:
         os.write(writing, byte)

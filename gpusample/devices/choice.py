@@ -97,6 +97,8 @@ def best_device() -> torch.device:
 
 def target_for(device: Device) -> Target:
     """What a function's `device` argument asks for."""
+    if device == CPU:
+        return ON_CPU
     return Target(best_device(), automatic=True) if device == "auto" else Target(with_index(named(device)))
 
 

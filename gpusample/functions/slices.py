@@ -5,12 +5,11 @@ import torch
 from ..basics import checks, memory, seeds, tracers
 from ..compute import dispatch
 from ..compute.dispatch import Job
-from ..compute.engines import Engine, runs_numba
+from ..compute.engines import Engine, cpu_engine, runs_numba
 from ..devices.choice import CPU, Target
 from ..orders.base import Kernels
 from ..orders.permutation import network
 from .draws import randperm
-from .permutation import permutation_job
 from .results import refuse_unseeded_capture
 
 _SMALL = 2**13  # elements, up to which making views of them takes longer than a tensor of indices
@@ -59,15 +58,17 @@ def shuffle_slice(
     rows = tensor[checks.integer("start", start, -checks.MAX_ITEMS) :: checks.integer("step", step, 1)]
     refuse_unseeded_capture(rows, seed)
     seed = seeds.resolve(seed, generator)
-    if not rows.numel():
+    if not (size := rows.numel()):
         return rows.clone(memory_format=torch.contiguous_format)
-    small = rows.is_cpu and rows.numel() <= _SMALL and rows.dtype in _COMMON and runs_numba(CPU)
-    if small or rows.requires_grad or rows.is_quantized or not (rows.is_cpu or rows.is_cuda):
-        order = torch.empty(count := rows.shape[0], dtype=torch.int64, device=(device := rows.device))
-        return rows.index_select(0, dispatch.fill(permutation_job(count, seed), order, Target(device)))
+    count = rows.shape[0]
+    net = network(count, seed)
+    if rows.is_cpu and size <= _SMALL and rows.dtype in _COMMON and runs_numba(CPU):
+        cpu_engine().kernels.block(order := torch.empty(count, dtype=torch.int64, device=CPU), net, 0, 0, 1)
+        return rows.index_select(0, order)
+    if rows.requires_grad or rows.is_quantized or not (rows.is_cpu or rows.is_cuda):
+        return rows.index_select(0, randperm(count, seed=seed, device=rows.device))
     out = memory.empty(rows.shape, rows.dtype, rows.device)
     source, words = _as_words(rows.resolve_conj().resolve_neg()), _as_words(out)
-    net = network(len(rows), seed)
 
     def scatter(kernels: Kernels, part: torch.Tensor, first: int) -> None:
         kernels.scatter_rows(words, source[first : first + len(part)], net, first)

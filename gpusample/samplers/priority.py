@@ -152,7 +152,8 @@ class PrioritySampler:
             priorities: One for each index, or one number for all: from 0 to 2^990. A slot with 0 is never drawn.
         """
         slots, values = _tensor("indices", indices), _tensor("priorities", priorities)
-        _check_slots(slots, self._capacity)
+        if slots.dtype is not torch.int64:
+            _check_slots(slots, self._capacity)
         if values.dtype.is_complex:
             raise TypeError(f"priorities must be real numbers, got {values.dtype}")
         if slots.ndim != 1 or values.shape != slots.shape:

@@ -8,9 +8,9 @@ from numba import uint32, uint64
 
 from ..spec import MASK64, Network, Slice, Span
 from ._jit import NO_BUFFER, Buffer, after, buffer, get, helper, kernel, load, put, store
-from ._lanes import Lanes, any_of, arange, minimum, mulhi, narrow, on_stack, read, where, widen, write
+from ._lanes import Lanes, any_of, arange, minimum, mulhi, narrow, read, where, widen, write
 from .bits import divide, locate, round_hash, word
-from .small import CELL_WORDS, SMALL, follow, write_cells
+from .small import SMALL, write_small
 
 # A round is one long chain of dependent steps, so it takes many lanes to keep the processor busy: on a Zen 3 a pair
 # of rounds cost 0.63 ns an index with 16 lanes, 0.41 with 32 and 0.29 with 64. Narrower kernels compile faster.
@@ -97,12 +97,6 @@ def permute(x: Lanes, net: Shape, tweak: Lanes) -> Lanes:
 def write_block(out: Buffer, net: Network, tweak: int, start: int, step: int, moves: Buffer = NO_BUFFER) -> None:
     """`low` repeats itself every 2^low_bits places. Given room for that many `moves`, the first round is looked up."""
     count, mask = out[1], (uint64(1) << net.low_bits) - uint64(1)
-    if net.size <= SMALL:
-        cells = on_stack(CELL_WORDS)
-        write_cells(cells, net, tweak)
-        for i in range(count):
-            put(out, i, follow(cells, net.size, start + i * step))
-        return
     low_steps, high_steps = _split(arange(BLOCK_WIDTH) * step, net.low_bits)
     for first in range(uint64(0), count, uint64(BLOCK_WIDTH)):
         position, kept = start + first * step, uint64(moves[0]) + (first & mask) * uint64(4)
@@ -127,6 +121,8 @@ def _block_kernel(out: Buffer, moves: Buffer, net: Network, pass_: int, start: i
 def block(out: torch.Tensor, net: Network, pass_: int, start: int, step: int) -> None:
     """out[i] = the index at position start + i * step of one pass. `step` may be negative."""
     target, period = buffer(out), 1 << net.low_bits
+    if net.size <= SMALL:
+        return write_small(target, net, pass_, start, step & MASK64, MASK64)
     repeats = BLOCK_WIDTH <= period <= MOST_MOVES and target[1] >= max(2 * period, 2**14)
     moves = torch.empty(period, dtype=torch.int32, device="cpu") if repeats else None
     _block_kernel(target, buffer(moves), net, pass_, start, step & MASK64)
@@ -202,7 +198,7 @@ def _passes_kernel(out: Buffer, scratch: Buffer, span: Span, net: Network) -> No
 
 @kernel
 def _blocks_kernel(out: Buffer, span: Span, net: Network) -> None:
-    """The same, one epoch at a time."""
+    """The same for longer epochs whose network seldom walks."""
     done = uint64(0)
     while done < out[1]:
         epochs, position = divmod(span.start + done, span.length)
@@ -212,20 +208,17 @@ def _blocks_kernel(out: Buffer, span: Span, net: Network) -> None:
         done += count
 
 
-def _suits_blocks(net: Network, length: int) -> bool:
-    """Whether an epoch repays a table of all cells, or else fills many lanes and seldom walks."""
-    if net.size <= SMALL:
-        return 8 * length >= net.size + 256
-    return length >= 4 * BLOCK_WIDTH and ((net.rows << net.low_bits) - net.size) * 4 * BLOCK_WIDTH < net.size
-
-
 def strided(
     out: torch.Tensor, span: Span, cut: Slice, inner: Network, outer: Network, positions: torch.Tensor | None = None
 ) -> None:
     """The strided-slice shuffle that `Slice` describes, at each place of the span."""
+    spare_cells = (outer.rows << outer.low_bits) - outer.size
     if positions is not None or span.step != 1 or inner.size or cut != (outer.size, 1, 0, 1, 0):
         _strided_kernel(buffer(out), buffer(positions), span, cut, inner, outer)
-    elif _suits_blocks(outer, span.length):
+    elif outer.size <= min(SMALL, 8 * span.length - 256):  # an epoch repays a table of all cells
+        epochs, start = divmod(span.start, span.length)
+        write_small(buffer(out), outer, span.epoch + epochs & MASK64, start, 1, span.length)
+    elif span.length >= 4 * BLOCK_WIDTH and spare_cells * 4 * BLOCK_WIDTH < outer.size:
         _blocks_kernel(buffer(out), span, outer)
     else:
         scratch = torch.empty(3 * (PASSES_TILE + 8), dtype=torch.int64, device="cpu")

@@ -3,8 +3,8 @@
 from numba import uint16, uint64
 
 from ..spec import Network
-from ._jit import helper
-from ._lanes import arange, as_uint8, as_uint16, minimum, mulhi, pick, read, truncate, write
+from ._jit import Buffer, helper, kernel, put
+from ._lanes import arange, as_uint8, as_uint16, minimum, mulhi, on_stack, pick, read, truncate, write
 from .bits import round_hash, word
 
 WIDTH = 32
@@ -42,3 +42,15 @@ def follow(cells: int, size: int, x: int) -> int:
     while x >= size:
         x = uint64(read(cells + x + x, uint16(0)))
     return x
+
+
+@kernel
+def write_small(out: Buffer, net: Network, pass_: int, start: int, step: int, length: int) -> None:
+    """Positions `step` apart from `start`. After `length` of them the next pass begins, which needs a step of 1."""
+    cells, done = on_stack(CELL_WORDS), uint64(0)
+    while done < out[1]:
+        write_cells(cells, net, word(net.key, pass_))
+        count = min(out[1] - done, length - start)
+        for i in range(count):
+            put(out, done + i, follow(cells, net.size, start + i * step))
+        done, pass_, start = done + count, pass_ + uint64(1), uint64(0)
