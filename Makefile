@@ -53,14 +53,17 @@ bench: .venv/.bench
 	$(BIN)/python -m bench --out "$(OUT)"
 
 # Uses $(PYTHON)'s own packages and installs nothing. Every step runs, and any that fails fails the whole.
+# The tests run in two halves at once, since compiling and starting processes take most of their time.
 gpu-check: export PYTHONPATH := $(CURDIR):$(CURDIR)/kernels$(if $(PYTHONPATH),:$(PYTHONPATH))
 gpu-check: export PYTHONUNBUFFERED := 1
 gpu-check: SHELL := bash
 gpu-check:
 	mkdir -p "$(OUT)"; set -o pipefail; failed=0; \
-	$(PYTHON) -m pytest -q -m gpu 2>&1 | tee "$(OUT)/tests.txt" || failed=1; \
+	$(PYTHON) -m pytest -q -m gpu tests/gpu > "$(OUT)/tests-host.txt" 2>&1 & \
+	$(PYTHON) -m pytest -q -m gpu --ignore tests/gpu 2>&1 | tee "$(OUT)/tests.txt" || failed=1; \
+	wait $$! || failed=1; cat "$(OUT)/tests-host.txt"; \
 	$(PYTHON) -m gpusample doctor --device $(DEVICE) --json | tee "$(OUT)/doctor.json" || failed=1; \
-	$(PYTHON) -m bench --quick --out "$(OUT)" || failed=1; \
+	$(PYTHON) -m bench --quick --device $(firstword $(subst :, ,$(DEVICE))) --out "$(OUT)" || failed=1; \
 	exit $$failed
 
 .venv/.base: pyproject.toml
