@@ -56,7 +56,7 @@ def test_eight_processes_start_at_once_on_an_empty_cache(site, tmp_path):
     with ThreadPoolExecutor(8) as pool:
         assert all(pool.map(start, range(8)))
     assert start(None)
-    assert [path.suffix for path in site.rglob("permutation._block_kernel*")] == [".nbc"]
+    assert [path.suffix for path in site.rglob("small.write_small*")] == [".nbc"]
 
 
 def test_a_cached_kernel_is_used_only_if_it_is_whole_and_of_this_processor_and_these_sources(site, tmp_path):
