@@ -37,8 +37,9 @@ def destination(
     elif out.shape != shape:
         if shape[1:] and not out.is_contiguous():  # resizing would write between its elements
             raise ValueError(f"out is a strided view of shape {tuple(out.shape)}, and the result has shape {shape}")
-        if out.untyped_storage().nbytes() < (out.storage_offset() + math.prod(shape)) * out.itemsize:
-            _require_resizable(out, math.prod(shape))
+        count = math.prod(shape)
+        if out.untyped_storage().nbytes() < (out.storage_offset() + count) * out.itemsize:
+            _require_resizable(out, count)
         out.resize_(shape)
     elif not out.is_contiguous() and any(size > 1 and not out.stride(i) for i, size in enumerate(shape)):
         raise ValueError(f"out must hold {out.numel()} separate elements, and is an expanded view of one")

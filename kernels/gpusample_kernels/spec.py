@@ -51,7 +51,7 @@ def _shape(size: int) -> tuple[int, int, int]:
 
 def network(size: int, key: int) -> Network:
     """The network that permutes [0, size). Narrow halves mix slowly, so small sizes get more rounds."""
-    return tuple.__new__(Network, (size, key, *_shape(size)))  # twice as quick as Network(...)
+    return tuple.__new__(Network, (size, key, *_shape(size)))  # quicker than Network(...)
 
 
 def shapes(sizes: np.ndarray) -> np.ndarray:

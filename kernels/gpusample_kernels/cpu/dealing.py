@@ -103,7 +103,7 @@ def _read_run(out: Buffer, row: Buffer, key: int, draw: int, run: int, count: in
 def _push(stack: Buffer, height: int, entry: tuple[int, int, int, int]) -> int:
     """Returns the new height. A run without draws is left out."""
     for column, value in enumerate(entry):
-        write(stack[0] + (uint64(4) * height + uint64(column) << uint64(3)), value)
+        put(stack, uint64(4) * height + uint64(column), value)
     return height + uint64(entry[3] > 0)
 
 
