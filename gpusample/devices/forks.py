@@ -1,7 +1,8 @@
-"""A forked child cannot use its parent's CUDA, and torch aborts it if it frees the parent's pinned or shared memory."""
+"""A forked child cannot use its parent's CUDA, and torch aborts it if it frees the parent's events or shared blocks."""
 
 import ctypes
 import os
+import weakref
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -10,6 +11,7 @@ depth = 0  # the forks between the process that imported this and the present on
 
 _protected: dict[int, StorageWeakRef] = {}
 _prune_at = 64
+_marks: "weakref.WeakSet[Mark]" = weakref.WeakSet()
 
 
 def protect(tensor: torch.Tensor) -> torch.Tensor:
@@ -25,12 +27,24 @@ def protect(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
+class Mark:
+    """The work that a stream has been given so far. No child will free its event."""
+
+    def __init__(self, stream: torch.cuda.Stream) -> None:
+        _marks.add(self)  # before the event exists, since another thread may fork at any moment
+        self.event = torch.cuda.Event()
+        self.event.record(stream)
+
+    def wait(self) -> None:
+        self.event.synchronize()
+
+
 def _enter_child() -> None:
     global depth
     depth += 1
-    if _protected:
+    if _protected or _marks:
         storages = [torch.UntypedStorage._new_with_weak_ptr(address) for address in _protected]
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(storages))  # a global would still be freed at exit
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object([*storages, *_marks]))  # a global would still be freed at exit
 
 
 if hasattr(os, "register_at_fork"):

@@ -51,7 +51,7 @@ class CudaLink(Link):
             block = torch.empty(len(host), dtype=host.dtype, device=self.device)
             compute(block)
             host.copy_(block, non_blocking=True)
-            return self.stream.record_event().synchronize
+            return forks.Mark(self.stream).wait
 
 
 @functools.cache
@@ -83,7 +83,7 @@ def wait_until_writable(host: torch.Tensor, device: torch.device) -> None:
     if torch.cuda.is_initialized() and host.is_pinned():
         for index in {device.index, torch.cuda.current_device()}:
             if has_context(index):
-                torch.cuda.current_stream(index).record_event().synchronize()
+                forks.Mark(torch.cuda.current_stream(index)).wait()
 
 
 def cut_for_any_stream(
@@ -96,12 +96,12 @@ def cut_for_any_stream(
     if not block.is_cuda:
         yield from block.split(size)
         return
-    made, informed = torch.cuda.current_stream(block.device).record_event(), set()
+    made, informed = forks.Mark(torch.cuda.current_stream(block.device)), set()
     for first in range(0, len(block), size):
         stream = torch.cuda.current_stream(block.device)
         if stream not in informed:
             informed.add(stream)
-            stream.wait_event(made)
+            stream.wait_event(made.event)
             for tensor in (block, *companions):
                 forks.protect(tensor).record_stream(stream)
         yield block[first : first + size]

@@ -1,5 +1,7 @@
 """A forked child goes on with the right indices, on the CPU, and leaves its parent's memory alone."""
 
+import gc
+
 import pytest
 import torch
 
@@ -45,6 +47,18 @@ def test_a_child_starts_the_next_epoch_and_drops_everything(replacement):
         return first
 
     assert in_fork(child) == take(held["sampler"], 3)
+
+
+def test_a_child_collects_a_loop_that_the_parent_abandoned_in_a_cycle():
+    torch.ones(1, device="cuda")
+    gc.disable()
+    try:
+        cycle = [iter(gs.DataLoader(range(10**6), batch_size=8, shuffle=True, seed=0))]
+        cycle += [next(cycle[0]), cycle]
+        del cycle
+        assert in_fork(gc.collect) > 0
+    finally:
+        gc.enable()
 
 
 def test_a_child_that_exits_normally_frees_nothing_either():
