@@ -4,8 +4,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .functions.draws import multinomial, randperm
+    from .functions.draws import AliasTable, multinomial
     from .functions.permutation import Permutation
+    from .functions.shuffles import randperm
     from .functions.slices import shuffle_slice
     from .functions.split import random_split
     from .loaders.data import DataLoader
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "AliasTable",
     "BatchSampler",
     "ChunkSampler",
     "CustomSampler",
@@ -47,6 +49,7 @@ __all__ = [
 
 # Names load on first use, so that `gpusample --help` does not wait for torch.
 _HOMES = {
+    "AliasTable": "functions.draws",
     "BatchSampler": "samplers.batch",
     "ChunkSampler": "samplers.chunks",
     "CustomSampler": "samplers.custom",
@@ -64,7 +67,7 @@ _HOMES = {
     "WeightedRandomSampler": "samplers.weighted",
     "multinomial": "functions.draws",
     "random_split": "functions.split",
-    "randperm": "functions.draws",
+    "randperm": "functions.shuffles",
     "shuffle_slice": "functions.slices",
 }
 

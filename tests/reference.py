@@ -91,6 +91,11 @@ def sliced(seed, length, size, outer=0, inner=False, start=0, step=1, modulus=0)
     return index
 
 
+def sized_row(seed, epoch, size, width):
+    k = key("sizes", seed)
+    return [feistel(size, k, word(word(k, epoch), size), x) if x < size else -1 for x in range(width)]
+
+
 def subset(seed, indices):
     return lambda epoch, position: indices[permutation(len(indices), seed, epoch, position)]
 
@@ -206,7 +211,7 @@ def descend(levels, a):
     return node
 
 
-def row_draws(seed, matrix, count, replacement):
+def row_draws(seed, matrix, count, replacement, counter=0):
     def draws(row, weights):
         tree = sum_tree(weights)
         drawn = [descend(tree, philox(key("row sums", seed), j, row)[0]) for j in range(count if replacement else 1)]
@@ -215,7 +220,7 @@ def row_draws(seed, matrix, count, replacement):
             drawn += [racer(row, place) for place in range(count - 1)]
         return drawn
 
-    return [draws(row, weights) for row, weights in enumerate(matrix)]
+    return [draws(row, weights) for row, weights in enumerate(matrix, counter * B32)]
 
 
 def priority_draws(seed, priorities, start, count):
@@ -408,6 +413,14 @@ def answer(family, case):
             indices = (
                 table_of(weights) if family == "alias_table" else read(race(seed, weights), B64, epoch, 0, 1, count)
             )
+    elif family == "few_draws":
+        indices = read(alias(seed, weights_of(case)), B64, epoch, 0, 1, count)
+    elif family == "row_permutations":
+        order = functools.partial(permutation, case["size"], seed)
+        indices = read(order, case["width"], case["counter"] * B32, start, 1, count)
+    elif family == "sized":
+        rows = enumerate(case["sizes"], case["counter"] * B32)
+        indices = [index for row, size in rows for index in sized_row(seed, row, size, case["width"])]
     elif family == "alias_draws":
         found["table"] = table_of(weights_of(case))
         indices = read(alias(seed, weights_of(case)), case["length"], epoch, start, step, count)
@@ -425,7 +438,11 @@ def answer(family, case):
     elif family == "row_draws":
         weights, size = weights_of(case), case["size"]
         matrix = [weights[first : first + size] for first in range(0, len(weights), size)]
-        indices = [index for row in row_draws(seed, matrix, count, case["replacement"]) for index in row]
+        indices = [
+            index
+            for row in row_draws(seed, matrix, count, case["replacement"], case.get("counter", 0))
+            for index in row
+        ]
         indices += [bits_of(sum_tree(row)[-1][0]) for row in matrix]
     elif family == "priority_updates":
         given = {i * i % case["modulus"]: weight for i, weight in enumerate(weights_of(case))}

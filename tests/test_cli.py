@@ -263,8 +263,8 @@ def test_doctor_refuses_a_device_that_has_no_kernels(capsys):
 
 @pytest.mark.parametrize(("shortest", "cause"), [(0, "known answer 0"), (3000, "differs from the CPU's")])
 def test_doctor_exits_with_1_on_a_mismatch(monkeypatch, capsys, shortest, cause):
-    def draws(out, table, key, span, positions=None, right=cpu.alias_draws):
-        right(out, table, key + (shortest <= len(out) < 9000), span)
+    def draws(out, table, key, span, positions=None, counter=0, right=cpu.alias_draws):
+        right(out, table, key + (shortest <= len(out) < 9000), span, positions, counter)
 
     monkeypatch.setattr(cpu, "alias_draws", draws)
     assert call("doctor --device cpu --count 9000") == 1

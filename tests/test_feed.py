@@ -163,7 +163,7 @@ def test_auto_survives_running_out_of_memory(pretend, read):
 def test_a_named_device_reports_running_out_of_memory(pretend, monkeypatch):
     take(gs.RandomSampler(N, seed=0), 1)
     pretend.link.fails_at = pretend.link.sent + 1
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(choice, "_named_before", torch.device)
     with pytest.raises(torch.OutOfMemoryError):
         gs.randperm(5, device="cuda:0", out=torch.empty(5, dtype=torch.int64))
 
@@ -195,6 +195,9 @@ def test_batches_own_their_memory_though_the_ring_is_reused(pretend, output):
         torch.OutOfMemoryError("tried to allocate 2 MiB"),
         RuntimeError("Triton Error [CUDA]: out of memory"),
         RuntimeError("CUDA error: operation not permitted when stream is capturing"),
+        RuntimeError(
+            "Cannot copy between CPU and CUDA tensors during CUDA graph capture unless the CPU tensor is pinned"
+        ),
         MemoryError(),
     ],
 )

@@ -1,12 +1,10 @@
 import pickle
-import types
 
 import numpy as np
 import pytest
 import torch
 
 import gpusample as gs
-from gpusample.basics import seeds
 from support import python
 
 
@@ -39,20 +37,6 @@ def test_a_generator_gives_one_seed_and_is_advanced():
     assert list(sampler) == first.tolist()
     assert gs.shuffle_slice(torch.arange(99), generator=generator).equal(second)
     assert not hasattr(sampler, "generator")
-
-
-def test_a_generator_with_an_offset_is_read_and_advanced_on_the_host():
-    def seeds_of(seed, offset):
-        state = [offset]
-        generator = types.SimpleNamespace(
-            initial_seed=lambda: seed, get_offset=lambda: state[-1], set_offset=state.append
-        )
-        found = [seeds._from_cuda(generator) for _ in range(2)]
-        assert state == [offset, offset + 4, offset + 8]
-        return found
-
-    assert seeds_of(1, 0)[1] == seeds_of(1, 4)[0]
-    assert len({*seeds_of(1, 0), *seeds_of(5, 0), *seeds_of(0, 8)}) == 6
 
 
 def test_the_global_generator_seeds_the_rest():

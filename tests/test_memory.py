@@ -8,7 +8,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import gpusample as gs
-from gpusample_kernels.spec import Summary, WeightsChanged
+from gpusample_kernels.spec import Summary
 from support import in_fork
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -109,12 +109,8 @@ BEFORE_AND_AFTER = {
 def test_kernels_stay_in_bounds_when_the_weights_are_not_those_that_were_counted(kernels, device, change):
     before, after = (torch.tensor(w, dtype=torch.float64, device=device) for w in BEFORE_AND_AFTER[change])
     summary = kernels.summarise(before)
-    for work in (lambda: kernels.race(after, summary, 1, 0, 30), lambda: kernels.alias_table(after, summary) >> 32):
-        try:
-            indices = work()
-        except WeightsChanged:
-            continue
-        assert len(indices) in (30, N) and indices.min() >= 0 and indices.max() < N
+    indices, verdict = kernels.race(after, 30, 1, 0, summary)
+    assert not verdict or (len(set(indices.tolist())) == 30 and indices.min() >= 0 and indices.max() < N)
 
 
 def test_a_race_writes_no_more_than_was_counted():
@@ -122,7 +118,7 @@ def test_a_race_writes_no_more_than_was_counted():
 
     weights = torch.ones(10**6)
     few = Summary(40, *cpu.summarise(weights)[1:])
-    assert "WeightsChanged" in in_fork(lambda: cpu.race(weights, few, 1, 0, 40).tolist())
+    assert in_fork(lambda: cpu.race(weights, 40, 1, 0, few)[1]) is False
 
 
 @pytest.mark.parametrize("seed", range(4))

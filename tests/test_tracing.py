@@ -12,6 +12,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
 BIG = 2**64 - 3
 P = gs.Permutation(1000, BIG, epoch=2)
+TABLE = gs.AliasTable(range(99))
 
 CALLS = {
     "randperm": lambda x, seed: x[gs.randperm(x.shape[0], seed=seed)],
@@ -20,6 +21,9 @@ CALLS = {
     "with replacement": lambda x, seed: gs.multinomial(x, 40, True, seed=seed),
     "rows": lambda x, seed: gs.randperm(x.shape[0], rows=x.shape[0] // 9, count=7, seed=seed).flatten(),
     "matrix": lambda x, seed: gs.multinomial((x + 1).repeat(3, 1), 9, seed=seed).flatten(),
+    "counter": lambda x, seed: gs.multinomial(x, 9, True, seed=seed, counter=x.long().sum(), non_blocking=True),
+    "sizes": lambda x, seed: gs.randperm(x.long()[-3:], count=9, seed=seed, counter=x.shape[0]).flatten(),
+    "table": lambda x, seed: TABLE.sample((2, x.shape[0]), seed=seed).flatten().to(x.device),
     "shuffle_slice": lambda x, seed: gs.shuffle_slice(x, 1, 2, seed=seed),
 }
 PERMUTATION = {
@@ -49,7 +53,7 @@ def test_a_whole_graph_gives_the_eager_result_for_any_size_and_seed(name):
 TRACERS = {
     "compile": lambda f: torch.compile(f, backend="aot_eager", fullgraph=True),
     "make_fx": lambda f: make_fx(f)(x(50)),
-    "symbolic": lambda f: make_fx(f, tracing_mode="symbolic")(x(20)),
+    "symbolic": lambda f: make_fx(f, tracing_mode="symbolic", _allow_non_fake_inputs=True)(x(20)),
     "jit": lambda f: torch.jit.trace(f, x(50), check_trace=False),
     "functionalize": torch.func.functionalize,
 }
@@ -80,6 +84,18 @@ def test_inductor_keeps_seeded_calls_and_never_folds_unseeded_ones():
     assert len({tuple(order.tolist()) for run in runs for order in run[1:]}) == 4
 
 
+@pytest.mark.skipif(not hasattr(torch.Tag, "cudagraph_unsafe"), reason="this torch has no such tag")
+@pytest.mark.parametrize("name", CALLS)
+def test_an_operator_that_waits_or_draws_a_seed_is_kept_out_of_cuda_graphs(name):
+    def unsafe(seed):
+        nodes = make_fx(lambda x: CALLS[name](x, seed))(x(50)).graph.nodes
+        (ours,) = [node.target for node in nodes if getattr(node.target, "namespace", "") == "gpusample"]
+        return torch.Tag.cudagraph_unsafe in ours.tags
+
+    assert unsafe(None)
+    assert unsafe(1) == (name in ("multinomial", "with replacement", "matrix", "sizes"))
+
+
 def test_a_generator_serves_outside_a_whole_graph():
     def call(generator):
         return gs.randperm(50, generator=generator) + 1
@@ -90,9 +106,9 @@ def test_a_generator_serves_outside_a_whole_graph():
 
 
 def test_fake_tensors_get_shapes_and_gradients_reach_the_shuffled_rows():
-    with FakeTensorMode():
+    with FakeTensorMode(allow_non_fake_inputs=True):
         sizes = [call(x(50), 1).shape[0] for call in (CALLS | PERMUTATION).values()]
-        assert sizes == [50, 50, 25, 40, 35, 27, 25, 50, 49]
+        assert sizes == [50, 50, 25, 40, 35, 27, 9, 27, 100, 25, 50, 49]
     gradient = torch.func.grad(lambda x: gs.shuffle_slice(x, seed=1)[:3].sum())(x(9))
     assert gradient.nonzero().flatten().tolist() == sorted(gs.randperm(9, seed=1)[:3].tolist())
 

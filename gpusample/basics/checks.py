@@ -12,10 +12,15 @@ MAX_ITEMS = 2**62
 MAX_WEIGHTS = 2**31
 MAX_SOURCES = 2**20
 MAX_RANKS = 2**31
+MAX_ROW_COUNTER = 2**32 - 1
 MAX_SEED = 2**64 - 1
 MOST_SORTED = 2**31 - 1  # items, in CUDA's sort and unique
 
-_LIMIT_NAMES = {MAX_ITEMS: "2^62", 2**31: "2^31", 2**31 - 1: "2^31 - 1", 2**24: "2^24", MAX_SEED: "2^64 - 1"}
+_LIMIT_NAMES = {2**n: f"2^{n}" for n in (24, 31, 62)} | {2**n - 1: f"2^{n} - 1" for n in (31, 32, 64)}
+
+
+class InvalidInput(ValueError, RuntimeError):
+    """Bad weights, or too small a dtype. It is a RuntimeError too, because that is what torch raises for those."""
 
 
 def integer(name: str, value: Any, low: int = 0, high: int = MAX_ITEMS, error: type[Exception] = ValueError) -> int:
@@ -45,6 +50,11 @@ def flag(name: str, value: Any) -> bool:
     if type(value) is not bool and (not isinstance(value, numbers.Integral | np.bool_) or value not in (0, 1)):
         raise TypeError(f"{name} must be True or False, got {value!r}")
     return bool(value)
+
+
+def integers(name: str, values: torch.Tensor) -> None:
+    if values.numel() and (values.is_floating_point() or values.is_complex() or values.dtype is torch.bool):
+        raise TypeError(f"{name} must hold integers, got {values.dtype}")
 
 
 def size_of(name: str, source: Any) -> int:
@@ -85,13 +95,13 @@ def index_dtype(dtype: torch.dtype | None, out: torch.Tensor | None, bound: int)
         name, dtype = "the dtype of out", out.dtype
     if dtype is None or dtype is torch.int64:
         return torch.int64
-    if bound > (limit := _exact_below(name, dtype)):
+    if bound > (limit := exact_below(name, dtype)):
         shown = _LIMIT_NAMES.get(limit, limit)
-        raise ValueError(f"{name} is {dtype}, which holds indices below {shown} exactly, but there are {bound} items")
+        raise InvalidInput(f"{name} is {dtype}, which holds indices below {shown} exactly, but there are {bound} items")
     return dtype
 
 
-def _exact_below(name: str, dtype: torch.dtype) -> int:
+def exact_below(name: str, dtype: torch.dtype) -> int:
     """The first whole number that a dtype cannot hold."""
     try:
         if not (dtype.is_floating_point or dtype.is_complex):

@@ -8,12 +8,15 @@ import os
 import sys
 from collections.abc import Callable
 from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 import torch
 
+from . import tracers
+
 _PAGE = 4096
-_HUGE_FROM = 2**22  # elements
+HUGE_FROM = 2**22  # elements
 _HUGE_PAGES, _LOAD_TO_READ, _LOAD_TO_WRITE = 14, 22, 23  # Linux's MADV_HUGEPAGE and MADV_POPULATE_READ and _WRITE
 
 
@@ -31,8 +34,8 @@ def _advise(address: int, size: int, advice: int) -> bool:
 
 def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | None) -> torch.Tensor:
     """A new result. A large one asks Linux for huge pages: faulting in small ones takes longer than computing it."""
-    out = torch.empty(*shape, dtype=dtype, device=device)
-    if math.prod(shape) >= _HUGE_FROM and out.is_cpu:
+    out = torch.empty(shape, dtype=dtype, device=device)
+    if math.prod(shape) >= HUGE_FROM and out.is_cpu:
         _advise(out.data_ptr(), out.nbytes, _HUGE_PAGES)  # a refusal costs only time
     return out
 
@@ -92,8 +95,13 @@ def to_be_read(array: np.ndarray) -> torch.Tensor:
     return torch.from_numpy(array)
 
 
-def readable(name: str, tensor: torch.Tensor) -> torch.Tensor:
-    """The same values, dense, and on CUDA or else the CPU. It is the same memory where it can be."""
+def readable(name: str, tensor: torch.Tensor, by_host: bool = True) -> torch.Tensor:
+    """The same values, dense, and on CUDA or else the CPU. It is the same memory where it can be.
+
+    Without `by_host`, the caller will not wait for the values, and so may be captured in a CUDA graph.
+    """
+    if tensor.is_cuda and (by_host or tensor.layout is not torch.strided):
+        tracers.refuse_capture(f"the host must read {name}")
     if tensor.is_meta:
         raise ValueError(f"{name} is on the meta device, and so has no values")
     if tensor.layout is not torch.strided:
@@ -103,3 +111,18 @@ def readable(name: str, tensor: torch.Tensor) -> torch.Tensor:
     require(name, tensor)
     tensor = tensor if tensor.is_cpu or tensor.is_cuda else tensor.cpu()
     return tensor.dequantize() if tensor.is_quantized else tensor.resolve_neg() if tensor.is_neg() else tensor
+
+
+def as_tensor(name: str, values: Any) -> torch.Tensor:
+    """Numbers that a kernel will read. Those that were no tensor are copied."""
+    if isinstance(values, torch.Tensor):
+        return readable(name, values, False)
+    if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
+        raise ValueError(f"{name} has masked values: leave those out")
+    try:
+        if isinstance(values, list | tuple) and values and isinstance(values[0], torch.Tensor):
+            return readable(name, torch.stack(values), False)
+        array = np.array(values)
+        return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), copy=False))
+    except (TypeError, ValueError, RuntimeError):
+        raise TypeError(f"{name} must be a tensor, an array or a list of numbers, got {values!r:.80}") from None

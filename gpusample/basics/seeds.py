@@ -8,13 +8,15 @@ from hashlib import blake2b
 
 import torch
 
-from . import checks
+from . import checks, tracers
 
 _advancing = threading.Lock()  # threads that share a generator must not read the same offset
 
 
 def check(seed: int | None, generator: torch.Generator | None) -> int | None:
     """The seed as an int, if one was given. Nothing is drawn."""
+    if type(seed) is int and generator is None and 0 <= seed <= checks.MAX_SEED:
+        return seed
     if seed is not None:
         if generator is not None:
             raise ValueError(f"got both seed={seed!r} and a generator: give only one")
@@ -30,29 +32,32 @@ def resolve(seed: int | None, generator: torch.Generator | None) -> int:
         return seed
     if generator is not None and generator.device.type == "cuda":
         return _from_cuda(generator)
-    return _draw(generator)
-
-
-def _draw(generator: torch.Generator | None) -> int:
-    device = "cpu" if generator is None else generator.device
-    word = torch.empty((), dtype=torch.int64, device=device).random_(-(2**63), None, generator=generator)
-    return int(word) & checks.MAX_SEED
+    word = torch.empty((), dtype=torch.int64, device=getattr(generator, "device", "cpu"))
+    return int(word.random_(-(2**63), None, generator=generator)) & checks.MAX_SEED
 
 
 def _from_cuda(generator: torch.Generator) -> int:
     """A CUDA generator's state is a seed and an offset on the host, so the GPU need not be asked."""
+    refuse_frozen()
     with _advancing:
-        try:
-            offset = generator.get_offset()
-        except RuntimeError as error:
-            if "does not use offset" not in str(error):
-                raise
-            twin = torch.Generator().set_state(generator.get_state())  # a simulated device's has the CPU's state
-            seed = _draw(twin)
-            generator.set_state(twin.get_state())
-            return seed
+        offset = generator.get_offset()
         generator.set_offset(offset + 4)  # the smallest step that torch allows
-        return key(b"generator", generator.initial_seed(), offset)
+    return key(b"generator", generator.initial_seed(), offset)
+
+
+def refuse_frozen() -> None:
+    """A seed is an argument of the launch, and a CUDA graph freezes those."""
+    tracers.refuse_capture(
+        "the call has no seed=, and the graph would replay one result for ever",
+        "Pass seed=, and as counter= a tensor on the GPU that the graph increments",
+    )
+
+
+def for_result(result: torch.Tensor, generator: torch.Generator | None) -> int:
+    """The seed of a call that was given none."""
+    if result.is_cuda:
+        refuse_frozen()
+    return resolve(None, generator)
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""Kernels write through addresses, which none of torch's tracers can see."""
+"""What records a program: torch's tracers, which cannot see a kernel write, and CUDA graphs, which cannot wait."""
 
 import functools
 from collections.abc import Callable
@@ -11,22 +11,41 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _MODES = [getattr(torch._C._TorchDispatchModeKey, name) for name in ("FAKE", "PROXY", "FUNCTIONAL")]
 
 
-def _recording() -> bool:
-    modes = torch._C._len_torch_dispatch_stack() and any(map(torch._C._get_dispatch_mode, _MODES))
-    return bool(modes or torch._C._is_tracing())
-
-
 def active() -> bool:
     """Whether this runs under `torch.compile`, `make_fx`, fake tensors, `torch.jit.trace` or `torch.func`."""
-    return torch.compiler.is_compiling() or bool(torch._C._functorch.peek_interpreter_stack()) or _recording()
+    return torch.compiler.is_compiling() or bool(
+        torch._C._functorch.peek_interpreter_stack()
+        or torch._C._is_tracing()
+        or (torch._C._len_torch_dispatch_stack() and any(map(torch._C._get_dispatch_mode, _MODES)))
+    )
 
 
 def refuse_recording() -> None:
-    if not torch.compiler.is_dynamo_compiling() and _recording():
+    if not torch.compiler.is_dynamo_compiling() and (
+        torch._C._is_tracing()
+        or (torch._C._len_torch_dispatch_stack() and any(map(torch._C._get_dispatch_mode, _MODES)))
+    ):
         raise RuntimeError(
             "a gpusample sampler's tensors cannot be traced or fake: draw them outside and pass them in, or call "
             "randperm or multinomial, which can"
         )
+
+
+def capturing() -> bool:
+    """Whether the caller is recording a CUDA graph, during which nothing may wait for the GPU."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def refuse_capture(cause: str, remedy: str = "Do that outside the capture") -> None:
+    """Raise before anything is done that would spoil a capture, or that its replays would get wrong."""
+    if capturing():
+        raise RuntimeError(f"gpusample cannot be captured in this CUDA graph, because {cause}. {remedy}") from None
+
+
+def refuse_reading(tensor: torch.Tensor) -> None:
+    """Call it before the host reads a tensor."""
+    if tensor.is_cuda:
+        refuse_capture("the host must read from the GPU")
 
 
 def uncompiled(function: Function) -> Function:

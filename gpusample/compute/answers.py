@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from gpusample_kernels.spec import Span, Summary, tree_size
+from gpusample_kernels.spec import Span, Verdict, tree_size
 
 from ..basics import seeds
 from ..devices.choice import CPU
@@ -54,9 +54,15 @@ def _require(suited: bool) -> None:
 
 
 def _weights(case: Case, variant: Variant, device: torch.device) -> torch.Tensor:
-    weights = torch.tensor(case["weights"] * case["repeat"], dtype=getattr(torch, case["dtype"]), device=CPU)
-    _require(weights.dtype.itemsize <= variant.source.dtype.itemsize)
-    return variant.source.holding(weights, device)
+    weights = torch.tensor(case["weights"], dtype=getattr(torch, case["dtype"]), device=CPU)
+    _require(weights.to(variant.source.dtype).double().equal(weights.double()))
+    return variant.source.holding(weights.repeat(case["repeat"]), device)
+
+
+def _accepted(result: torch.Tensor, verdict: Verdict) -> list[int]:
+    if not torch.as_tensor(verdict, device=CPU).all():
+        raise WrongAnswer("good input was taken for bad")
+    return result.flatten().tolist()
 
 
 def _from_weights(kernels: Kernels, device: torch.device, section: str, case: Case, variant: Variant) -> list[int]:
@@ -64,9 +70,22 @@ def _from_weights(kernels: Kernels, device: torch.device, section: str, case: Ca
     if section == "summary":
         return list(kernels.summarise(weights))
     if section == "alias_table":
-        return kernels.alias_table(weights, Summary(*case["summary"])).tolist()
-    key = seeds.key(b"race", case["seed"])
-    return kernels.race(weights, Summary(*case["summary"]), key, case["epoch"], case["count"]).tolist()
+        return _accepted(*kernels.alias_table(weights))
+    draw, purpose = (kernels.race, b"race") if section == "winners" else (kernels.few_draws, b"alias")
+    key, counter = seeds.key(purpose, case["seed"]), variant.counter_of(case["epoch"], device)
+    return _accepted(*draw(weights, case["count"], key, counter))
+
+
+def _row_permutations(kernels: Kernels, device: torch.device, section: str, case: Case, variant: Variant) -> list[int]:
+    counter = variant.counter_of(case["counter"], device)
+    if section == "sized":
+        sizes = variant.source.holding(torch.tensor(case["sizes"], device=CPU), device)
+        key = seeds.key(b"sizes", case["seed"])
+        return _accepted(*kernels.sized_permutations(sizes, case["width"], 2**62, key, counter))
+    _require(case["size"] - 1 <= torch.iinfo(variant.out.dtype).max)
+    out = variant.out.empty(case["count"], device)
+    kernels.row_permutations(out, network(case["size"], case["seed"]), counter, case["start"], case["width"])
+    return out.tolist()
 
 
 def _from_sums(kernels: Kernels, device: torch.device, section: str, case: Case, variant: Variant) -> list[int]:
@@ -75,7 +94,8 @@ def _from_sums(kernels: Kernels, device: torch.device, section: str, case: Case,
     if section == "row_draws":
         keys = seeds.key(b"row sums", case["seed"]), seeds.key(b"row race", case["seed"])
         weights = _weights(case, variant, device).view(-1, size)
-        results = kernels.row_draws(weights, case["count"], case["replacement"], *keys)
+        counter = variant.counter_of(case.get("counter", 0), device)
+        results = kernels.row_draws(weights, case["count"], case["replacement"], *keys, counter)
     elif section == "priority_updates":
         weights = _weights(case, variant, device)
         slots = torch.arange(len(weights), device=CPU) ** 2 % case["modulus"]
@@ -92,14 +112,15 @@ def _from_sums(kernels: Kernels, device: torch.device, section: str, case: Case,
 
 
 def _shuffled_rows(kernels: Kernels, device: torch.device, case: Case, variant: Variant) -> list[int]:
-    """Row i holds i, i + 1, ..., wrapping round. A row that does not arrive whole counts as -1."""
-    dtype, width = variant.out.dtype, variant.columns + 2
-    _require(case["size"] - 1 <= torch.iinfo(dtype).max and case["size"] * width < 2**17)
-    columns = torch.arange(width, device=CPU)
-    values = torch.arange(case["size"], device=CPU)[case["start"] :: case["step"], None] + columns
-    out = variant.out.empty(case["count"] * width, device).view(-1, width)
-    kernels.shuffle_rows(out, variant.source.holding(values, device), network(len(values), case["seed"]), 0)
-    return [row[0] if len(set(row)) == 1 else -1 for row in (out.cpu() - columns.to(dtype)).tolist()]
+    """Row i holds i, i + 1, ..., wrapping round. A row that does not arrive whole, at either width, counts as -1."""
+    dtype, firsts, found = variant.out.dtype, torch.arange(case["size"], device=CPU)[case["start"] :: case["step"]], []
+    _require(case["size"] - 1 <= torch.iinfo(dtype).max and case["size"] * variant.columns < 2**17)
+    net, even = network(len(firsts), case["seed"]), {1: 1, 8: 16}.get(variant.columns, 5 * variant.columns)
+    for width in (variant.columns + 1, even):  # the second is moved 16 bytes at a time
+        columns, out = torch.arange(width, device=CPU), variant.out.empty(case["count"] * width, device).view(-1, width)
+        kernels.shuffle_rows(out, variant.source.holding(firsts[:, None] + columns, device), net, 0)
+        found.append(out.cpu() - columns.to(dtype))
+    return [row[0] if len(set(row)) == 1 else -1 for row in torch.cat(found, 1).tolist()]
 
 
 def _batches(kernels: Kernels, places: torch.Tensor, case: Case) -> list[int]:
@@ -134,8 +155,10 @@ def _order(kernels: Kernels, device: torch.device, section: str, case: Case, var
 
 def compute(kernels: Kernels, device: torch.device, section: str, case: Case, variant: Variant) -> list[int]:
     """What a variant of the kernels gives for a case."""
-    if section in ("summary", "alias_table", "winners"):
+    if section in ("summary", "alias_table", "winners", "few_draws"):
         return _from_weights(kernels, device, section, case, variant)
+    if section in ("row_permutations", "sized"):
+        return _row_permutations(kernels, device, section, case, variant)
     if section in ("row_draws", "priority_updates", "priorities"):
         return _from_sums(kernels, device, section, case, variant)
     if section == "rows":
@@ -155,8 +178,13 @@ def compute(kernels: Kernels, device: torch.device, section: str, case: Case, va
         span = Span(epoch, start, step, case["edges"][-1])
         windows.fill(kernels, out, case["lanes"], seeds.key(b"chunk window", seed), span, positions)
     elif section == "alias_draws":
-        table, span = torch.tensor(case["table"], device=device), Span(epoch, start, step, case["length"])
-        kernels.alias_draws(out, table, seeds.key(b"alias", seed), span, positions)
+        table, span = torch.tensor(case["table"], device=device), Span(0, start, step, case["length"])
+        kernels.alias_draws(out, table, seeds.key(b"alias", seed), span, positions, variant.counter_of(epoch, device))
+    elif variant.counter:  # of `block`, which no order gives a tensor
+        size = case["slice"]["size"]
+        _require(case["slice"] == {"length": size, "size": size, "outer": size} and start + count * step <= size)
+        _require(size - 1 <= torch.iinfo(out.dtype).max)
+        kernels.block(out, network(size, seed), variant.counter_of(epoch, device), start, step)
     else:
         order = _order(kernels, device, section, case, variant)
         _require(order.bound - 1 <= torch.iinfo(out.dtype).max)

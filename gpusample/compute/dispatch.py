@@ -3,16 +3,17 @@
 import functools
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+from ..basics import tracers
 from ..devices import choice, forks, streams
 from ..devices.choice import CPU, Target
 from ..devices.errors import Unusable
 from ..devices.feed import block_sizes, drain, feed
 from ..orders.base import Kernels, Order
-from .engines import Engine, allow_fallback, cpu_engine, engine_for, runs_numba
+from .engines import Engine, allow_fallback, cpu_engine, engine_for
 
 Result = TypeVar("Result")
 
@@ -20,6 +21,7 @@ CPU_BLOCK = 2**15  # a sampler's block stays in the second-level cache
 GPU_BLOCK = 2**20
 BULK_BLOCK = 2**22  # the piece of a bulk call that is staged, or that runs between two chances for Ctrl-C
 THREAD_WORTH = 2**18  # fewer indices than this take less time than starting a thread
+_WRITTEN = (torch.int64, torch.int32)  # by the kernels
 
 
 class Job(NamedTuple):
@@ -44,22 +46,35 @@ def _engine(target: Target, families: tuple[str, ...], order: Order | None) -> E
     return engine_for(target.device, families)
 
 
+def _give_up(error: RuntimeError, target: Target) -> None:
+    """Return if the CPU may take over."""
+    if isinstance(error, Unusable):
+        tracers.refuse_capture(str(error), "Make the same call once before the capture, with its result on the GPU")
+    allow_fallback(error, target)
+
+
 def run(
     families: tuple[str, ...], target: Target, work: Callable[[Engine], Result], order: Order | None = None
 ) -> Result:
     """Do the work on the target, or else on the CPU."""
     try:
-        return work(_engine(target, families, order))
+        return work(_engine(target, families, order) if order else engine_for(target.device, families))
     except RuntimeError as error:
-        if isinstance(error, Unusable) and streams.capturing():
-            raise RuntimeError(
-                f"gpusample cannot be captured in this CUDA graph, because {error}. Make the same call once before "
-                "the capture, with its result on the GPU"
-            ) from None
-        allow_fallback(error, target)
+        _give_up(error, target)
     if order:
         order.leave_gpu()
     return work(cpu_engine())
+
+
+def call(name: str, target: Target, non_blocking: bool, source: torch.Tensor, *arguments: Any) -> Any:
+    """The result of the kernel of that name, which reads `source`, on the target or else on the CPU."""
+    try:
+        kernels, device, _ = engine_for(target.device, (name,))
+        near = source if source.device == device else streams.moved(source, device, non_blocking)
+        return getattr(kernels, name)(near, *arguments)
+    except RuntimeError as error:
+        _give_up(error, target)
+    return getattr(cpu_engine().kernels, name)(source.cpu(), *arguments)
 
 
 def _on_threads(job: Job, kernels: Kernels, out: torch.Tensor, first: int) -> None:
@@ -84,6 +99,8 @@ def write_with(job: Job, out: torch.Tensor, first: int, engine: Engine) -> None:
         offset, kernels = first, engine.kernels
         drain(kernels.link(), lambda out, first: job.write(kernels, out, offset + first), out, BULK_BLOCK)
     elif out.device != engine.device or not out.is_contiguous():
+        if out.is_cuda != (engine.device.type == "cuda"):
+            streams.refuse_crossing()
         for start in range(0, len(out), BULK_BLOCK):
             part = out[start : start + BULK_BLOCK]
             staged = torch.empty(part.shape, dtype=out.dtype, device=engine.device)
@@ -96,16 +113,31 @@ def write_with(job: Job, out: torch.Tensor, first: int, engine: Engine) -> None:
 
 
 def fill(job: Job, out: torch.Tensor, target: Target, first: int = 0) -> torch.Tensor:
-    """Compute on the target into `out`."""
-    count, on_host = out.numel(), out.is_cpu
-    if on_host and 0 < count < THREAD_WORTH and job.families and out.is_contiguous() and runs_numba(target.device):
-        job.write(cpu_engine().kernels, out, first)  # a short cut: nothing is moved, is split or can fall back
-        return out
+    """Compute on the target into `out`, which may have any dtype, shape, strides and device."""
+    count, dense = out.numel(), out.is_contiguous()
     if not count or out.is_meta:
         return out
-    if on_host and target.device.type == "cuda":
+    flat = out.view(-1) if out.ndim != 1 and dense else out
+    whole = (out.is_cuda or count < THREAD_WORTH) and not (job.order and target.automatic)
+    if whole and dense and out.dtype in _WRITTEN:
+        try:  # the short way, for the usual case that nothing is moved or split
+            kernels, device, triton = engine_for(target.device, job.families)
+            if device == out.device and triton == out.is_cuda:
+                job.write(kernels, flat, first)
+                return out
+        except Unusable:
+            pass  # the long way meets it again, and falls back
+    if flat.ndim != 1:
+        return out.copy_(fill(job, torch.empty_like(out, memory_format=torch.contiguous_format), target, first))
+    if out.dtype not in _WRITTEN:
+        for start in range(0, count, BULK_BLOCK):
+            part = flat[start : start + BULK_BLOCK]
+            staged = torch.empty(len(part), dtype=torch.int64, device=target.device)
+            part.copy_(streams.moved(fill(job, staged, target, first + start), out.device))
+        return out
+    if out.is_cpu and target.device.type == "cuda":
         streams.wait_until_writable(out, target.device)
-    run(job.families, target, functools.partial(write_with, job, out, first), job.order)
+    run(job.families, target, functools.partial(write_with, job, flat, first), job.order)
     return out
 
 
@@ -116,7 +148,7 @@ def _through_feed(job: Job, engine: Engine, sizes: Iterator[tuple[int, int]], un
         values = block.numpy()
         for first in range(0, len(values), size):
             yield torch.from_numpy(values[first : first + size].copy())
-            if forks.depth != depth or streams.capturing():
+            if forks.depth != depth or tracers.capturing():
                 return
 
 

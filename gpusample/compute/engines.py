@@ -53,22 +53,19 @@ def _checked_kernels(device: torch.device) -> CheckedKernels | str:
         return f"Triton cannot be loaded: {error}"
 
 
-def runs_numba(device: torch.device) -> bool:
-    """Whether work for this device goes straight to the CPU's kernels."""
-    return choice.mode() != "triton" and (device == CPU or device.type != "cuda")  # asking for the type is slow
-
-
 def engine_for(device: torch.device, families: tuple[str, ...]) -> Engine:
     """Raises `Unusable` if the device is already known to fail one of the families."""
     if not families:
         return Engine(None, CPU, False)  # loading a compiler for no kernel would take most of a second
-    if runs_numba(device):
-        return cpu_engine()
-    device = device if device.type == "cuda" else choice.best_device()
+    if device is CPU or device.type != "cuda":  # asking for the type is slow
+        if choice.mode() != "triton":
+            return cpu_engine()
+        device = choice.best_device()
     kernels = _checked_kernels(device)
     if isinstance(kernels, str):
         raise Unusable(kernels)
-    kernels.refuse_known_faults(families)
+    if kernels.faults:
+        kernels.refuse_known_faults(families)
     return Engine(kernels, device, True)
 
 

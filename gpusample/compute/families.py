@@ -51,6 +51,11 @@ def _slices_of(drawn: torch.Tensor) -> Write:
     return lambda out, first: out.copy_(drawn[first : first + len(out)])
 
 
+def _sized(kernels: Kernels, weights: torch.Tensor) -> Write:
+    sizes = torch.arange(len(weights) // 16 + 1, device=weights.device)
+    return _slices_of(kernels.sized_permutations(sizes, 16, len(sizes), SEED, 0)[0].view(-1))
+
+
 def _priorities(kernels: Kernels, weights: torch.Tensor) -> Write:
     size, drawn = len(weights), torch.arange(len(weights), device=weights.device)
     tree, status = weights.new_zeros(size + tree_size(size), dtype=torch.float64), drawn.new_zeros(4)
@@ -74,11 +79,24 @@ FAMILIES = {
         "torch.randperm",
         _randperm,
     ),
+    "row_permutations": Family(
+        {"row_permutations": "row_permutations"},
+        lambda kernels, weights: lambda out, first: kernels.row_permutations(out, network(1024, SEED), 0, first, 1024),
+        "torch.randperm",
+        _randperm,
+    ),
+    "sized": Family({"sized_permutations": "sized"}, _sized, "torch.randperm", _randperm),
     "lookup": Family({"lookup": "lookup"}, _inverse, "torch.randperm", _randperm),
     "rows": Family({"shuffle_rows": "rows"}, _rows, "torch.randperm", _randperm),
     "alias": Family(
         {"summarise": "summary", "alias_table": "alias_table", "alias_draws": "alias_draws"},
         _epoch_of(AliasOrder),
+        "torch.multinomial",
+        _with_replacement,
+    ),
+    "few_draws": Family(
+        {"few_draws": "few_draws"},
+        lambda kernels, weights: _slices_of(kernels.few_draws(weights, len(weights), SEED, 0)[0]),
         "torch.multinomial",
         _with_replacement,
     ),
@@ -108,7 +126,7 @@ FAMILIES = {
     ),
     "row_draws": Family(
         {"row_draws": "row_draws"},
-        lambda kernels, weights: _slices_of(kernels.row_draws(weights[None], len(weights), True, SEED, SEED)[0][0]),
+        lambda kernels, weights: _slices_of(kernels.row_draws(weights[None], len(weights), True, SEED, SEED, 0)[0][0]),
         "torch.multinomial",
         _with_replacement,
     ),

@@ -5,7 +5,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gpusample_kernels.spec import tile_columns
+from gpusample_kernels.spec import Counter, tile_columns
+
+PARAMETERS = ("out", "weights", "values", "rows", "sizes", "positions", "counter", "inverse")  # those that choose one
 
 
 class Layout(NamedTuple):
@@ -27,19 +29,26 @@ class Layout(NamedTuple):
 
 class Variant(NamedTuple):
     out: Layout = Layout()
-    source: Layout = Layout()  # of the weights, values or rows. Tables are always aligned int64
+    source: Layout = Layout()  # of the weights, values, rows or sizes. Tables are always aligned int64
     inverse: bool = False
     columns: int = 1
     positions: Layout | None = None  # where any are given in place of a span
+    counter: Layout | None = None  # where it is a tensor
 
     @classmethod
     def of(cls, arguments: Mapping[str, Any]) -> "Variant":
         """The variant that a kernel's function launches for these arguments, which are keyed by their names."""
-        rows, positions = arguments.get("rows"), arguments.get("positions")
+        out, weights, values, rows, sizes, positions, counter, inverse = map(arguments.get, PARAMETERS)
         return cls(
-            Layout.of(arguments.get("out")),
-            Layout.of(arguments.get("weights", arguments.get("values", rows))),
-            arguments.get("inverse", False),
+            Layout.of(out),
+            Layout.of(next((source for source in (weights, values, rows, sizes) if source is not None), None)),
+            bool(inverse),
             1 if rows is None else tile_columns(rows.shape[1]),
             None if positions is None else Layout.of(positions),
+            Layout.of(counter) if isinstance(counter, torch.Tensor) else None,
         )
+
+    def counter_of(self, number: int, device: torch.device) -> Counter:
+        """That number, as this variant takes it."""
+        bits = torch.tensor(number - (number >> 63 << 64), device="cpu")
+        return self.counter.holding(bits, device) if self.counter else number

@@ -1,5 +1,6 @@
 """Which device computes."""
 
+import functools
 import os
 from typing import NamedTuple
 
@@ -79,27 +80,31 @@ def gpu_in_use() -> torch.device | None:
     return next((torch.device("cuda", i) for i in candidates if i is not None and has_context(i)), None)
 
 
-def with_index(device: torch.device) -> torch.device:
-    """Plain "cuda" is the current device, as in torch. While that is only the default, LOCAL_RANK decides."""
-    if device.type != "cuda" or device.index is not None:
-        return device
-    if torch.cuda.is_initialized() and ((current := torch.cuda.current_device()) or has_context(current)):
-        return torch.device("cuda", current)
-    return torch.device("cuda", _local_rank_gpu() or 0)
-
-
 def best_device() -> torch.device:
     """What "auto" means to a function and to the command line, which may start CUDA."""
     if mode() == "cpu" or cuda_obstacle():
         return CPU
-    return gpu_in_use() or with_index(torch.device("cuda"))
+    return gpu_in_use() or target_for("cuda").device
+
+
+_named_before = functools.cache(named)
 
 
 def target_for(device: Device) -> Target:
-    """What a function's `device` argument asks for."""
-    if device == CPU:
+    """What a function's `device` argument asks for.
+
+    Plain "cuda" is the current device, as in torch. While that is only the default, LOCAL_RANK decides.
+    """
+    if device == "auto":
+        return Target(best_device(), automatic=True)
+    parsed = _named_before(device) if isinstance(device, (str, torch.device)) else named(device)
+    if parsed is CPU:
         return ON_CPU
-    return Target(best_device(), automatic=True) if device == "auto" else Target(with_index(named(device)))
+    if parsed.index is None and parsed.type == "cuda":
+        current = torch.cuda.current_device() if torch.cuda.is_initialized() else None
+        chosen = current or (current == 0 and torch._C._cuda_hasPrimaryContext(0))
+        parsed = torch.device("cuda", current if chosen else _local_rank_gpu() or 0)
+    return Target(parsed)
 
 
 def beside(*devices: torch.device) -> Target | None:

@@ -9,7 +9,7 @@ _FATAL = re.compile(
     "illegal (memory access|instruction|address)|device-side assert|misaligned address|launch (failure|timed out)"
     "|uncorrectable|hardware stack error|invalid program counter"
 )
-_PASSING = re.compile("(is|during|for|stream) captur|synchronizing CUDA operation")
+_PASSING = re.compile("(is|during|for|stream|graph) captur|synchronizing CUDA operation")
 
 
 class Unusable(RuntimeError):

@@ -6,10 +6,13 @@ from collections.abc import Callable, Iterable, Iterator
 
 import torch
 
+from ..basics.tracers import refuse_capture
 from . import forks
 from .choice import CPU, has_context
 
 Wait = Callable[[], object]
+
+_captured: dict[int, torch.Tensor] = {}
 
 
 class Link:
@@ -60,11 +63,6 @@ def link(device: torch.device) -> Link:
     return CudaLink(device) if device.type == "cuda" else Link(device)
 
 
-def capturing() -> bool:
-    """Whether the caller is recording a CUDA graph, during which nothing may wait for the GPU."""
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-
-
 @contextlib.contextmanager
 def syncs_allowed(device: torch.device) -> Iterator[None]:
     """Suspend torch's sync-debug mode, which is there to find the waits of each step, for a wait that comes once."""
@@ -78,8 +76,39 @@ def syncs_allowed(device: torch.device) -> Iterator[None]:
             torch.cuda.set_sync_debug_mode(before)
 
 
+def moved(tensor: torch.Tensor, device: torch.device, staged: bool = False) -> torch.Tensor:
+    """`tensor.to(device)`, which waits only on the way to the host.
+
+    CUDA may still stall on pageable memory, and reads pinned memory later. A copy that is `staged` avoids both.
+    """
+    if tensor.is_cuda == (device.type == "cuda"):
+        return tensor.to(device)
+    refuse_crossing()
+    if staged and tensor.is_cpu:
+        with torch.cuda.device(device):
+            pinned = forks.protect(torch.empty(tensor.shape, dtype=tensor.dtype, device=CPU, pin_memory=True))
+            return pinned.copy_(tensor).to(device, non_blocking=True)
+    return tensor.to(device, non_blocking=tensor.is_cpu)
+
+
+def refuse_crossing() -> None:
+    refuse_capture("data must pass between the host and the GPU", "Keep its inputs and its result on the GPU")
+
+
+def lend(table: torch.Tensor) -> None:
+    """The current stream is about to read a table on a GPU, whose memory must not be reused before that.
+
+    A graph may be replayed at any time, and does not say when it is dropped, so what it reads is never freed.
+    """
+    if torch.cuda.is_current_stream_capturing():
+        _captured[id(table)] = table
+    else:
+        table.record_stream(torch.cuda.current_stream(table.device))
+
+
 def wait_until_writable(host: torch.Tensor, device: torch.device) -> None:
     """A pinned tensor may still be the source or target of a copy on the caller's stream."""
+    refuse_crossing()
     if torch.cuda.is_initialized() and host.is_pinned():
         for index in {device.index, torch.cuda.current_device()}:
             if has_context(index):
@@ -98,6 +127,7 @@ def cut_for_any_stream(
         return
     made, informed = forks.Mark(torch.cuda.current_stream(block.device)), set()
     for first in range(0, len(block), size):
+        refuse_capture("every replay would get the same batch", "Take it outside, and copy it to the graph's input")
         stream = torch.cuda.current_stream(block.device)
         if stream not in informed:
             informed.add(stream)

@@ -4,13 +4,15 @@ from typing import Any
 
 import torch
 
-from . import forks
+from ..basics.tracers import refuse_capture
+from . import forks, streams
 from .choice import CPU
 
 
 def _ready(tensor: torch.Tensor) -> torch.Tensor:
     """Wait once for the stream that made a tensor, so that any other may read it."""
     if tensor.is_cuda:
+        refuse_capture("a sampler must first make a table", "Make the same call once before the capture")
         torch.cuda.current_stream(tensor.device).synchronize()
         forks.protect(tensor)
     return tensor
@@ -27,10 +29,10 @@ class Table:
         if device not in self._copies:
             if self.home.type == "cuda" and not torch.cuda.is_initialized():
                 raise RuntimeError("a forked process cannot read weights that are on a GPU: use spawn, or CPU weights")
-            self._copies[device] = _ready(self._copies[self.home].to(device))
+            self._copies[device] = _ready(streams.moved(self._copies[self.home], device))
         tensor = self._copies[device]
         if tensor.is_cuda:
-            tensor.record_stream(torch.cuda.current_stream(device))
+            streams.lend(tensor)
         return tensor
 
     def leave_gpu(self) -> None:
@@ -38,4 +40,4 @@ class Table:
         self._copies, self.home = {CPU: self.on(CPU)}, CPU
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Table, (self._copies.get(CPU, self._copies[self.home]).cpu(),)
+        return Table, (streams.moved(self._copies.get(CPU, self._copies[self.home]), CPU),)

@@ -1,110 +1,22 @@
-"""Permutations and weighted draws, as one tensor."""
+"""Weighted draws, as one tensor."""
 
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from ..basics import checks, seeds, tracers
-from ..compute.dispatch import Job
-from ..compute.weights import draws_by_row, weighted_order
-from ..devices.choice import Device
-from ..orders.base import Order
-from ..orders.permutation import SliceOrder
+from ..compute import dispatch
+from ..compute.weights import alias_job, alias_table, draws, with_room
+from ..devices import choice, forks, streams
+from ..devices.choice import CPU, ON_CPU, Device, Target
 from ..orders.weights import as_weights
 from . import operators
-from .permutation import permutation_job
-from .results import destination, fill, refuse_unseeded_capture
+from .results import counter_for, delivered, destination
 
-
-def randperm(
-    n: int,
-    *,
-    rows: int | None = None,
-    count: int | None = None,
-    seed: int | None = None,
-    generator: torch.Generator | None = None,
-    device: Device | None = None,
-    dtype: torch.dtype | None = None,
-    out: torch.Tensor | None = None,
-    layout: torch.layout | None = torch.strided,
-    requires_grad: bool = False,
-    pin_memory: bool = False,
-) -> torch.Tensor:
-    """A random permutation of 0 to n - 1, the same on every device.
-
-    Args:
-        n: The number of items.
-        rows: Give a matrix of this many independent permutations. Row i is `Permutation(n, seed, epoch=i)`.
-        count: Give only the first so many indices of each. The time follows the result's size, whatever n is.
-        seed: An integer from 0 to 2^64 - 1. It gives the same result on every device and in every release.
-        generator: Gives the seed, and is advanced. With neither, torch's global CPU generator does, on any device.
-        device: Where it is computed and lands. By default that of `out` or `generator`, else torch's default.
-        dtype: Any that holds every index exactly. By default, torch.int64.
-        out: The tensor to resize and fill. One on the CPU, with a CUDA `device`, may exceed the GPU's memory.
-        layout: Must be torch.strided.
-        requires_grad: Let autograd record operations on the result, which must then have a floating dtype.
-        pin_memory: Put the result in pinned host memory, wherever it is computed.
-
-    Returns:
-        A vector of the indices, or with `rows` a matrix.
-
-    Example:
-        >>> gpusample.randperm(5, seed=7)
-        tensor([1, 0, 2, 4, 3])
-        >>> gpusample.randperm(5, rows=2, count=3, seed=7)
-        tensor([[1, 0, 2],
-                [2, 3, 4]])
-    """
-    if layout is not torch.strided and layout is not None:
-        raise ValueError(f"layout must be torch.strided, got {layout}")
-    if requires_grad and not (
-        (kind := getattr(out, "dtype", dtype) or torch.int64).is_floating_point or kind.is_complex
-    ):
-        raise TypeError(f"requires_grad=True needs a floating dtype, got {kind}")
-    if tracers.active():
-        hint = None if generator is None else getattr(generator, "device", None)
-        n, place = operators.whole(n), operators.placing(device, dtype, out, hint)
-        rows, count = None if rows is None else operators.whole(rows), n if count is None else operators.whole(count)
-        drawn = _traced_randperm(*operators.seed_of(seed, generator), n, rows, count, *place)
-        out = operators.delivered(drawn.cpu().pin_memory() if pin_memory else drawn, out)
-    else:
-        out = _randperm(seed, n, rows, count, dtype, device, generator, out, pin_memory)
-    return out.requires_grad_() if requires_grad else out
-
-
-def _randperm(
-    seed: int | None,
-    n: int,
-    rows: int | None,
-    count: int | None,
-    dtype: torch.dtype | None,
-    device: Device | None,
-    generator: torch.Generator | None = None,
-    out: torch.Tensor | None = None,
-    pinned: bool = False,
-) -> torch.Tensor:
-    n, seed = checks.integer("n", n), seeds.check(seed, generator)
-    count = n if count is None else checks.integer("count", count, 0, n)
-    shape = (count,) if rows is None else (checks.integer("rows", rows, 0, checks.MAX_ITEMS // (count or 1)), count)
-    out, target = destination(shape, n, device, dtype, out, getattr(generator, "device", None), pinned)
-    refuse_unseeded_capture(out, seed)
-    seed = seeds.resolve(None, generator) if seed is None else seed
-    return fill(permutation_job(n, seed) if rows is None else _epochs(SliceOrder("", count, n, n), seed), out, target)
-
-
-def _epochs(order: Order, seed: int) -> Job:
-    """An order's epochs, end to end."""
-    return Job.of(order, lambda kernels, out, first: order.fill(kernels, out, seed, order.span(0, first, 1)))
-
-
-_traced_randperm = operators.operator(
-    "randperm",
-    "SymInt n, SymInt? rows, SymInt count, ScalarType dtype, str device",
-    _randperm,
-    lambda n, rows, count, dtype, device: torch.empty(
-        (count,) if rows is None else (rows, count), dtype=dtype, device=device
-    ),
-)
+# A table pays from one draw for so many weights. On a CPU it took 7 ns a weight, and a draw without it 110 ns.
+TABLE_WORTH = 16
 
 
 def multinomial(
@@ -115,6 +27,8 @@ def multinomial(
     input: Any = None,
     seed: int | None = None,
     generator: torch.Generator | None = None,
+    counter: int | torch.Tensor = 0,
+    non_blocking: bool = False,
     device: Device | None = None,
     dtype: torch.dtype | None = None,
     out: torch.Tensor | None = None,
@@ -129,6 +43,9 @@ def multinomial(
         input: torch's name for `weights`.
         seed: An integer from 0 to 2^64 - 1. It gives the same result on every device and in every release.
         generator: Gives the seed, and is advanced. With neither, torch's global CPU generator does, on any device.
+        counter: Each value gives another result from the same seed, such as one for each step. It is an int, or an
+            int64 tensor with no dimensions on the result's device, which a CUDA graph reads anew at each replay.
+        non_blocking: Never wait for the GPU. Bad weights then trip an assertion there, as in torch.
         device: Where they are computed and land. By default that of `out`, `weights` or `generator`.
         dtype: Any that holds every index exactly. By default, torch.int64.
         out: The tensor to resize and fill.
@@ -146,19 +63,24 @@ def multinomial(
     if (weights is None) == (input is None):
         raise TypeError("multinomial needs the weights once: as its first argument, as weights= or as input=")
     weights = input if weights is None else weights
+    if type(non_blocking) is not bool:
+        non_blocking = checks.flag("non_blocking", non_blocking)
     if not tracers.active():
-        return _multinomial(seed, weights, num_samples, replacement, dtype, device, generator, out)
+        arguments = weights, num_samples, replacement, non_blocking, dtype, device
+        return _multinomial(seed, counter, *arguments, generator, out)
     values = weights.detach() if isinstance(weights, torch.Tensor) else torch.as_tensor(weights, dtype=torch.float64)
-    place, num_samples = operators.placing(device, dtype, out, values.device), operators.whole(num_samples)
-    drawn = _traced_multinomial(*operators.seed_of(seed, generator), values, num_samples, replacement, *place)
-    return operators.delivered(drawn, out)
+    place = operators.placing(device, dtype, out, values.device)
+    arguments = values, operators.whole(num_samples), replacement, non_blocking, *place
+    return _traced_multinomial(seed, generator, counter, not non_blocking, *arguments, out=out)
 
 
 def _multinomial(
     seed: int | None,
+    counter: Any,
     weights: Any,
     num_samples: int | None,
     replacement: bool,
+    non_blocking: bool,
     dtype: torch.dtype | None,
     device: Device | None,
     generator: torch.Generator | None = None,
@@ -167,21 +89,126 @@ def _multinomial(
     seed = seeds.check(seed, generator)
     count, replacement = checks.integer("num_samples", num_samples), checks.flag("replacement", replacement)
     hint = weights.device if isinstance(weights, torch.Tensor) else getattr(generator, "device", None)
-    values = as_weights(weights, matrix=True)
-    out, target = destination((*values.shape[:-1], count), values.shape[-1], device, dtype, out, hint)
-    refuse_unseeded_capture(out, seed)
-    if values.ndim == 2:
-        seed = seeds.resolve(seed, generator)
-        return out.copy_(draws_by_row(values, count, replacement, seed, target)) if len(values) else out
-    order = weighted_order(values, replacement, count, target)
-    return fill(_epochs(order, seeds.resolve(seed, generator)), out, target)
+    values = as_weights(weights, in_step=True)
+    *rows, size = values.shape
+    result, target = destination((*rows, count), size, device, dtype, out, hint)
+    if type(counter) is not int or counter:
+        counter = counter_for(counter, result, target, bool(rows))
+    seed = seeds.for_result(result, generator) if seed is None else seed
+    if rows == [0]:
+        return result
+    target = with_room(target, values, replacement) if target.automatic else target
+    if not result.is_cuda and (values.is_cuda or target.device.type == "cuda"):
+        streams.refuse_crossing()
+    non_blocking = result.is_cuda and (non_blocking or tracers.capturing())
+    if replacement and not rows and count > size // TABLE_WORTH + 32:
+        table = alias_table(values, target, non_blocking)
+        return dispatch.fill(alias_job(table, seed, counter), result, target if table.is_cuda else ON_CPU)
+    drawn = draws(values, max(count, 1), replacement, seed, counter, target, non_blocking)
+    return delivered(drawn, result, out is not None)
 
 
 _traced_multinomial = operators.operator(
     "multinomial",
-    "Tensor weights, SymInt count, bool replacement, ScalarType dtype, str device",
+    "Tensor weights, SymInt count, bool replacement, bool non_blocking, ScalarType dtype, str device",
     _multinomial,
-    lambda weights, count, replacement, dtype, device: torch.empty(
-        (*weights.shape[:-1], count), dtype=dtype, device=device
-    ),
+    lambda weights, count, _, __, dtype, device: torch.empty((*weights.shape[:-1], count), dtype=dtype, device=device),
+)
+
+
+class AliasTable:
+    """Weights that are prepared once, for many draws with replacement. It takes 8 bytes a weight.
+
+    Args:
+        weights: Up to 2^31 finite numbers, none negative: a list, an array, a pandas column or a tensor. Changing them
+            later changes no draw.
+        device: Where the table is kept and the draws land. By default that of `weights`, else torch's default.
+
+    Example:
+        >>> table = gpusample.AliasTable([0.1, 0.0, 0.9])
+        >>> table.sample((2, 3), seed=7).flatten().equal(gpusample.multinomial([0.1, 0.0, 0.9], 6, True, seed=7))
+        True
+    """
+
+    @tracers.uncompiled
+    def __init__(self, weights: Any, *, device: Device | None = None) -> None:
+        tracers.refuse_recording()
+        values = as_weights(weights)
+        home = weights.device if isinstance(weights, torch.Tensor) else torch.get_default_device()
+        self._device = choice.target_for(home if device is None else device).device
+        if self._device.type == "cuda":
+            tracers.refuse_capture("an AliasTable must first check its weights")
+        table = alias_table(values, Target(self._device))  # which waits, so that any stream may read it
+        self._table = forks.protect(table.to(self._device if self._device.type == "cuda" else CPU))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if forks.protect(self._table).is_cuda or self._device.type == "cuda":  # `torch.load` may have moved it
+            self._device = self._table.device
+
+    @property
+    def device(self) -> torch.device:
+        """Where the draws land."""
+        return self._device
+
+    def __len__(self) -> int:
+        return self._table.shape[0]
+
+    def __repr__(self) -> str:
+        return f"AliasTable({len(self)} weights, device='{self.device}')"
+
+    def sample(
+        self,
+        shape: int | Sequence[int],
+        *,
+        seed: int | None = None,
+        generator: torch.Generator | None = None,
+        counter: int | torch.Tensor = 0,
+        out: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """Independent draws. On a GPU it is one launch, and never waits.
+
+        Args:
+            shape: The result's, or its length.
+            seed: An integer from 0 to 2^64 - 1. It gives the same result on every device and in every release.
+            generator: Gives the seed, and is advanced. With neither, torch's global CPU generator does, on any device.
+            counter: Each value gives other draws from the same seed, as in `multinomial`.
+            out: The tensor to resize and fill. By default a new one, of int64.
+
+        Returns:
+            What `multinomial` draws with replacement from the same weights, seed and counter, in that shape.
+        """
+        sizes = shape if isinstance(shape, (tuple, list)) else (shape,)
+        if not tracers.active():
+            return _sample(seed, counter, self._table, sizes, None, self._device, generator, out)
+        arguments = [operators.whole(size) for size in sizes], *operators.placing(self._device, None, out)
+        return _traced_sample(seed, generator, counter, False, self._table, *arguments, out=out)
+
+
+def _sample(
+    seed: int | None,
+    counter: Any,
+    table: torch.Tensor,
+    sizes: Sequence[Any],
+    dtype: torch.dtype | None,
+    device: Device,
+    generator: torch.Generator | None = None,
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    seed, shape, target = seeds.check(seed, generator), tuple(map(_length, sizes)), Target(table.device)
+    out, _ = destination(shape, table.shape[0], None, dtype, out, torch.device(device))
+    if type(counter) is not int or counter:
+        counter = counter_for(counter, out, target)
+    seed = seeds.for_result(out, generator) if seed is None else seed
+    if table.is_cuda:
+        streams.lend(table)
+    return dispatch.fill(alias_job(table, seed, counter), out, target)
+
+
+_length = functools.partial(checks.integer, "shape")
+_traced_sample = operators.operator(
+    "alias_sample",
+    "Tensor table, SymInt[] shape, ScalarType dtype, str device",
+    _sample,
+    lambda table, shape, dtype, device: torch.empty(shape, dtype=dtype, device=device),
 )

@@ -14,17 +14,47 @@ _library = torch.library.Library("gpusample", "FRAGMENT")
 
 Seed = tuple[torch.Tensor | None, int, int]  # a word drawn in the graph, or else a seed's upper and lower halves
 
+# Inductor would capture an operator in a CUDA graph unless it has this tag, which torch 2.6 lacks.
+_UNSAFE = (torch.Tag.cudagraph_unsafe,) if hasattr(torch.Tag, "cudagraph_unsafe") else ()
+
 
 def operator(name: str, arguments: str, real: Callable[..., torch.Tensor], fake: Callable[..., torch.Tensor]) -> Any:
-    """It takes the three parts of a `Seed`, and then the arguments. `real` gets the seed as one int."""
+    """A function of a seed, a generator, a counter, whether the call waits, the arguments, and `out`.
 
-    def run(drawn: torch.Tensor | None, upper: int, lower: int, *rest: Any) -> torch.Tensor:
-        return real((upper << 32) + lower if drawn is None else int(drawn) + 2**63, *rest)
+    `real` gets the seed as an int, the counter and the arguments. A call that draws its seed or waits goes to the
+    default overload, which is kept out of CUDA graphs.
+    """
 
-    _library.define(f"{name}(Tensor? drawn, SymInt upper, SymInt lower, {arguments}) -> Tensor")
-    _library.impl(name, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"gpusample::{name}", lambda _, __, ___, *rest: fake(*rest), lib=_library)
-    return getattr(torch.ops.gpusample, name).default
+    def run(drawn: torch.Tensor | None, upper: int, lower: int, held: Any, counter: int, *rest: Any) -> torch.Tensor:
+        seed = (upper << 32) + lower if drawn is None else int(drawn) + 2**63
+        result = real(seed, counter if held is None else held, *rest)
+        if drawn is not None and result.is_cuda:
+            seeds.refuse_frozen()
+        return result
+
+    common = "Tensor? drawn, SymInt upper, SymInt lower, Tensor? held, SymInt counter"
+    for overload, tags in ((name, _UNSAFE), (f"{name}.capturable", ())):
+        _library.define(f"{overload}({common}, {arguments}) -> Tensor", tags=tags)
+        _library.impl(overload, run, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"gpusample::{overload}", lambda *given: fake(*given[5:]), lib=_library)
+    overloads = getattr(torch.ops.gpusample, name)
+    unsafe, capturable = overloads.default, overloads.capturable
+
+    def call(seed: Any, generator: Any, counter: Any, waits: bool, *rest: Any, out: Any = None) -> torch.Tensor:
+        parts = (counter, 0) if isinstance(counter, torch.Tensor) else (None, whole(counter))
+        overload = unsafe if waits or seed is None else capturable
+        return delivered(overload(*_seed_of(seed, generator), *parts, *rest), out)
+
+    return call
+
+
+_library.define("seed(Generator? generator) -> Tensor", tags=(*_UNSAFE, torch.Tag.nondeterministic_seeded))
+_library.impl(
+    "seed",
+    lambda generator: torch.tensor(seeds.resolve(None, generator) - 2**63, device="cpu"),
+    "CompositeExplicitAutograd",
+)
+torch.library.register_fake("gpusample::seed", lambda _: torch.empty((), dtype=torch.int64, device="cpu"), lib=_library)
 
 
 def whole(number: Any) -> Any:
@@ -32,7 +62,7 @@ def whole(number: Any) -> Any:
     return number if isinstance(number, (int, torch.SymInt)) else index(number)  # torch 2.6 traces no union
 
 
-def seed_of(seed: int | None, generator: torch.Generator | None) -> Seed:
+def _seed_of(seed: int | None, generator: torch.Generator | None) -> Seed:
     """With no seed, the graph draws a new one in each run, from the same bits that an eager call would take."""
     if seed is not None and generator is None:
         seed = whole(seed)
@@ -40,6 +70,8 @@ def seed_of(seed: int | None, generator: torch.Generator | None) -> Seed:
     if generator is None:
         return torch.randint(-(2**63), 2**63 - 1, (), device="cpu"), 0, 0
     seeds.check(seed, generator)
+    if generator.device.type == "cuda":
+        return torch.ops.gpusample.seed.default(generator), 0, 0
     return torch.randint(-(2**63), 2**63 - 1, (), device=generator.device, generator=generator), 0, 0
 
 

@@ -3,22 +3,19 @@
 from collections.abc import Iterator
 from typing import Any, overload
 
+import numpy as np
 import torch
 
 from ..basics import checks, memory, tracers
 from ..compute import dispatch
 from ..compute.dispatch import Job
 from ..compute.engines import Engine
+from ..compute.weights import accepted
 from ..devices.choice import CPU, ON_CPU, Device, Target
 from ..orders.base import Kernels
 from ..orders.permutation import network
 from . import operators
-from .results import destination, fill
-
-
-def permutation_job(n: int, seed: int, epoch: int = 0, start: int = 0, step: int = 1) -> Job:
-    net = network(n, seed)
-    return Job(("permutation",), lambda kernels, out, first: kernels.block(out, net, epoch, start + first * step, step))
+from .results import destination
 
 
 class Permutation:
@@ -56,7 +53,7 @@ class Permutation:
         return 0 <= whole < self.n and bool(whole == index)
 
     def __iter__(self) -> Iterator[int]:
-        for block in dispatch.blocks(permutation_job(self.n, self.seed, self.epoch), self.n, ON_CPU, CPU):
+        for block in dispatch.blocks(self._job(0, 1), self.n, ON_CPU, CPU):
             yield from block.tolist()
 
     @overload
@@ -97,13 +94,8 @@ class Permutation:
         """
         if not tracers.active():
             return self._block(start, count, step, dtype, device, out)
-        arguments = (
-            self.n,
-            self.epoch,
-            *map(operators.whole, (start, count, step)),
-            *operators.placing(device, dtype, out),
-        )
-        return operators.delivered(_traced_block(*operators.seed_of(self.seed, None), *arguments), out)
+        arguments = self.n, *map(operators.whole, (start, count, step)), *operators.placing(device, dtype, out)
+        return _traced_block(self.seed, None, self.epoch, False, *arguments, out=out)
 
     def _block(
         self,
@@ -122,45 +114,57 @@ class Permutation:
             checks.integer("start + (count - 1) * step", start + (count - 1) * step, 0, self.n - 1, IndexError)
         if isinstance(out, torch.Tensor) and out.numel() and out.shape != (count,):
             raise ValueError(f"out must be empty or hold {count} elements in one dimension, got {out.shape}")
-        job = permutation_job(self.n, self.seed, self.epoch, start, step)
-        return fill(job, *destination((count,), self.n, device, dtype, out))
+        return dispatch.fill(self._job(start, step), *destination((count,), self.n, device, dtype, out))
 
-    def take(self, positions: torch.Tensor) -> torch.Tensor:
+    def _job(self, start: int, step: int) -> Job:
+        net, epoch = network(self.n, self.seed), self.epoch
+
+        def write(kernels: Kernels, out: torch.Tensor, first: int) -> None:
+            kernels.block(out, net, epoch, start + first * step, step)
+
+        return Job(("permutation",), write)
+
+    def take(self, positions: torch.Tensor | np.ndarray) -> torch.Tensor:
         """The indices at any positions.
 
         Args:
-            positions: Integers from 0 to n - 1, of any shape.
+            positions: A tensor or NumPy array of integers from 0 to n - 1, of any shape.
 
         Returns:
             An int64 tensor of the same shape and device.
         """
         return self._lookup("positions", positions, inverse=False)
 
-    def inverse(self, indices: torch.Tensor) -> torch.Tensor:
+    def inverse(self, indices: torch.Tensor | np.ndarray) -> torch.Tensor:
         """The positions of any indices.
 
         Args:
-            indices: Integers from 0 to n - 1, of any shape.
+            indices: A tensor or NumPy array of integers from 0 to n - 1, of any shape.
 
         Returns:
             An int64 tensor of the same shape and device.
         """
         return self._lookup("indices", indices, inverse=True)
 
-    def _lookup(self, name: str, values: torch.Tensor, inverse: bool) -> torch.Tensor:
-        if not isinstance(values, torch.Tensor):
-            raise TypeError(f"{name} must be a tensor, got {type(values).__name__}")
+    def _lookup(self, name: str, values: torch.Tensor | np.ndarray, inverse: bool) -> torch.Tensor:
+        if not isinstance(values, (torch.Tensor, np.ndarray)):
+            raise TypeError(f"{name} must be a tensor or a NumPy array, got {type(values).__name__}")
         if tracers.active():
-            return _traced_lookup(*operators.seed_of(self.seed, None), values, self.n, self.epoch, inverse)
-        return self._looked_up(name, values, inverse)
+            return _traced_lookup(self.seed, None, self.epoch, True, torch.as_tensor(values), self.n, inverse)
+        tensor = memory.as_tensor(name, values) if isinstance(values, np.ndarray) else values
+        return self._looked_up(name, tensor, inverse)
 
     def _looked_up(self, name: str, values: torch.Tensor, inverse: bool) -> torch.Tensor:
         memory.require(name, values)
-        if values.numel() and (values.is_floating_point() or values.is_complex() or values.dtype is torch.bool):
-            raise TypeError(f"{name} must hold integers, got {values.dtype}")
+        checks.integers(name, values)
         flat = values.to(torch.int64, copy=True).reshape(-1)  # one that changed after its check could loop for ever
-        for extreme in torch.stack(flat.aminmax()).tolist() if len(flat) else ():
-            checks.integer(name, extreme, 0, self.n - 1, IndexError)
+        if flat.is_cuda and self.n and tracers.capturing():
+            given, flat = flat, flat.clamp(0, self.n - 1)
+            accepted(given == flat, True, f"gpusample.Permutation got {name} that are not from 0 to {self.n - 1}")
+        elif len(flat):
+            tracers.refuse_reading(flat)
+            for extreme in torch.stack(flat.aminmax()).tolist():
+                checks.integer(name, extreme, 0, self.n - 1, IndexError)
         net = network(self.n, self.seed)
 
         def look_up(engine: Engine) -> torch.Tensor:
@@ -178,13 +182,13 @@ class Permutation:
 
 _traced_block = operators.operator(
     "permutation_block",
-    "SymInt n, SymInt epoch, SymInt start, SymInt count, SymInt step, ScalarType dtype, str device",
-    lambda seed, n, epoch, *rest: Permutation(n, seed, epoch=epoch)._block(*rest),
-    lambda n, epoch, start, count, step, dtype, device: torch.empty(count, dtype=dtype, device=device),
+    "SymInt n, SymInt start, SymInt count, SymInt step, ScalarType dtype, str device",
+    lambda seed, epoch, n, *rest: Permutation(n, seed, epoch=epoch)._block(*rest),
+    lambda n, start, count, step, dtype, device: torch.empty(count, dtype=dtype, device=device),
 )
 _traced_lookup = operators.operator(
     "permutation_lookup",
-    "Tensor values, SymInt n, SymInt epoch, bool inverse",
-    lambda seed, values, n, epoch, inverse: Permutation(n, seed, epoch=epoch)._looked_up("values", values, inverse),
+    "Tensor values, SymInt n, bool inverse",
+    lambda seed, epoch, values, n, inverse: Permutation(n, seed, epoch=epoch)._looked_up("values", values, inverse),
     lambda values, *_: values.new_empty(values.shape, dtype=torch.int64),
 )

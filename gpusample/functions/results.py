@@ -1,16 +1,15 @@
 """Where a function's result is computed and lands."""
 
 import math
+from typing import Any
 
 import torch
 
+from gpusample_kernels.spec import Counter
+
 from ..basics import checks, memory
-from ..compute import dispatch
-from ..compute.dispatch import Job
 from ..devices import choice, streams
 from ..devices.choice import Device, Target
-
-_WRITTEN = (torch.int64, torch.int32)  # by the kernels
 
 
 def destination(
@@ -23,13 +22,16 @@ def destination(
     pinned: bool = False,
 ) -> tuple[torch.Tensor, Target]:
     """The tensor for indices below `bound`, and where to compute them, by torch's rules."""
-    dtype = checks.index_dtype(dtype, out, bound)
+    dtype = torch.int64 if dtype is None and out is None else checks.index_dtype(dtype, out, bound)
     target = None if device is None else choice.target_for(device)
     if out is not None:
         memory.require("out", out, write=True)
         torch.autograd.graph.increment_version(out)  # or autograd would use the new indices as if they were the old
     if out is None and pinned:
+        streams.refuse_crossing()
         out = torch.empty(shape, dtype=dtype, device=choice.CPU, pin_memory=True)
+    elif out is None and shape and math.prod(shape) < memory.HUGE_FROM:
+        out = torch.empty(*shape, dtype=dtype, device=target.device if target else hint)
     elif out is None:
         out = memory.empty(shape, dtype, target.device if target else hint)
     elif pinned and not out.is_pinned():
@@ -52,24 +54,26 @@ def _require_resizable(out: torch.Tensor, count: int) -> None:
         raise ValueError(f"out must hold {count} elements, and has {out.numel()} in memory that cannot grow")
 
 
-def fill(job: Job, out: torch.Tensor, target: Target) -> torch.Tensor:
-    """Compute into a result of any dtype."""
-    if out.ndim > 1:
-        whole = out if out.is_contiguous() else torch.empty(out.shape, dtype=out.dtype, device=out.device)
-        fill(job, whole.view(-1), target)
-        return out if whole is out else out.copy_(whole)
-    if out.dtype in _WRITTEN:
-        return dispatch.fill(job, out, target)
-    for first in range(0, len(out), dispatch.BULK_BLOCK):
-        part = out[first : first + dispatch.BULK_BLOCK]
-        part.copy_(dispatch.fill(job, torch.empty(len(part), dtype=torch.int64, device=target.device), target, first))
-    return out
+def counter_for(counter: Any, result: torch.Tensor, target: Target, rows: bool = False) -> Counter:
+    """A checked int, or a tensor on the GPU that computes, which the host never reads."""
+    if isinstance(counter, torch.Tensor):
+        if counter.ndim or counter.dtype is not torch.int64:
+            got = f"{counter.dtype} of shape {tuple(counter.shape)}"
+            raise TypeError(f"counter must be an integer, or an int64 tensor with no dimensions, got {got}")
+        if counter.device != result.device:
+            raise ValueError(f"counter is on {counter.device}: put it with the result, on {result.device}")
+        if counter.is_meta:
+            return 0
+        memory.require("counter", counter)
+        if counter.is_cuda and (counter := streams.moved(counter, target.device)).is_cuda:
+            return counter
+    return checks.integer("counter", counter, 0, checks.MAX_ROW_COUNTER if rows else checks.MAX_ITEMS)
 
 
-def refuse_unseeded_capture(result: torch.Tensor, seed: int | None) -> None:
-    """A seed is an argument of the launch, and a CUDA graph freezes those."""
-    if seed is None and result.is_cuda and streams.capturing():
-        raise RuntimeError(
-            "this gpusample call has no seed=, and is being captured in a CUDA graph that would replay one result for "
-            "ever: call it outside the graph, with out= a tensor that the graph reads, or pass seed= if you mean that"
-        )
+def delivered(drawn: torch.Tensor, result: torch.Tensor, given: bool) -> torch.Tensor:
+    """What a kernel drew, as the result. It is copied only if the caller has `given` that tensor, or it is unlike."""
+    if not given and drawn.dtype is result.dtype and drawn.device == result.device and drawn.shape == result.shape:
+        return drawn
+    if drawn.is_cuda != result.is_cuda:
+        streams.refuse_crossing()
+    return result.copy_(drawn[..., : result.shape[-1]])

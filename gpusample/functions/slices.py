@@ -5,12 +5,12 @@ import torch
 from ..basics import checks, memory, seeds, tracers
 from ..compute import dispatch
 from ..compute.dispatch import Job
-from ..compute.engines import Engine, cpu_engine, runs_numba
+from ..compute.engines import Engine, cpu_engine
+from ..devices import choice
 from ..devices.choice import CPU, Target
 from ..orders.base import Kernels
 from ..orders.permutation import network
-from .draws import randperm
-from .results import refuse_unseeded_capture
+from .shuffles import randperm
 
 _SMALL = 2**13  # elements, up to which making views of them takes longer than a tensor of indices
 _COMMON = (torch.int64, torch.int32, torch.float32, torch.float64)  # `index_select` lacks some of the others
@@ -56,13 +56,13 @@ def shuffle_slice(
         return rows.index_select(0, randperm(rows.shape[0], seed=seed, generator=generator, device=rows.device))
     memory.require("tensor", tensor)
     rows = tensor[checks.integer("start", start, -checks.MAX_ITEMS) :: checks.integer("step", step, 1)]
-    refuse_unseeded_capture(rows, seed)
-    seed = seeds.resolve(seed, generator)
+    if (seed := seeds.check(seed, generator)) is None:
+        seed = seeds.for_result(rows, generator)
     if not (size := rows.numel()):
         return rows.clone(memory_format=torch.contiguous_format)
     count = rows.shape[0]
     net = network(count, seed)
-    if rows.is_cpu and size <= _SMALL and rows.dtype in _COMMON and runs_numba(CPU):
+    if rows.is_cpu and size <= _SMALL and rows.dtype in _COMMON and choice.mode() != "triton":
         cpu_engine().kernels.block(order := torch.empty(count, dtype=torch.int64, device=CPU), net, 0, 0, 1)
         return rows.index_select(0, order)
     if rows.requires_grad or rows.is_quantized or not (rows.is_cpu or rows.is_cuda):

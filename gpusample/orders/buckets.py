@@ -6,8 +6,9 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
-from ..basics import checks, labels
+from ..basics import checks, labels, memory
 from .weights import as_numbers
 
 MOST_ITEMS = 2**31 - 1
@@ -50,7 +51,8 @@ def by_group(groups: Any, batch_size: int) -> Buckets:
     count = checks.integer("len(groups)", len(groups), 1, MOST_ITEMS)
     if getattr(groups, "ndim", 1) == 2 or (isinstance(groups, list | tuple) and all(map(_is_row, groups))):
         numbers: dict[Any, int] = {}
-        rows = np.asarray(groups.cpu() if hasattr(groups, "cpu") else groups) if hasattr(groups, "ndim") else groups
+        groups = memory.readable("groups", groups).cpu() if isinstance(groups, torch.Tensor) else groups
+        rows = np.asarray(groups) if hasattr(groups, "ndim") else groups
         groups = [numbers.setdefault(_plain(row, i), len(numbers)) for i, row in enumerate(rows)]
     classes, counts = labels.classes_of("groups", groups)
     classes, firsts = classes if isinstance(classes, np.ndarray) else classes.cpu().numpy(), np.full(len(counts), count)

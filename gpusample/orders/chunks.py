@@ -9,6 +9,7 @@ from gpusample_kernels import spec
 from gpusample_kernels.spec import MASK64, Line, Span
 
 from ..basics import seeds
+from ..basics.tracers import refuse_reading
 from ..devices.tables import Table
 from .base import Kernels, Order, digest
 from .permutation import network
@@ -93,6 +94,7 @@ class ChunkOrder(Order):
     def _windows(self, kernels: Kernels, device: torch.device, seed: int, epoch: int) -> Windows:
         if (windows := self._kept.get((seed, epoch))) is None:
             shuffled = torch.empty(len(self._sizes), dtype=torch.int64, device=device)
+            refuse_reading(shuffled)
             kernels.block(shuffled, network(len(shuffled), seeds.key(b"chunks", seed)), epoch, 0, 1)
             order = shuffled.cpu().numpy()
             sizes, firsts = self._sizes[order], (self._sizes.cumsum() - self._sizes)[order]
@@ -107,6 +109,7 @@ class ChunkOrder(Order):
         windows.fill(kernels, out, self._runs, seeds.key(b"chunk window", seed), span, positions)
 
     def at(self, kernels: Kernels, positions: torch.Tensor, seed: int, epoch: int) -> torch.Tensor:
+        refuse_reading(positions)
         out, later = torch.empty_like(positions), positions // self.length
         for ahead in later.unique().tolist():
             inside = positions[mask := later == ahead] - ahead * self.length

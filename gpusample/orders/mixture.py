@@ -11,6 +11,7 @@ from gpusample_kernels import spec
 from gpusample_kernels.spec import WINDOW, Span
 
 from ..basics import checks, seeds
+from ..basics.tracers import refuse_reading
 from ..devices.tables import Table
 from . import trees
 from .base import Fields, KernelOrder, Kernels, Order, digest
@@ -121,6 +122,8 @@ class MixtureOrder(KernelOrder):
     def fill(
         self, kernels: Kernels, out: torch.Tensor, seed: int, span: Span, positions: torch.Tensor | None = None
     ) -> None:
+        if self._nested:
+            refuse_reading(out)
         ways = max(1, len(self._nested))
         last = span.start + (len(out) - 1) * span.step if positions is None else int(positions.max()) if ways > 1 else 0
         name = "a mixture's epoch * num_samples + position"

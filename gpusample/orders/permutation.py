@@ -11,7 +11,7 @@ from .base import KernelOrder, Kernels
 
 def network(size: int, seed: int) -> Network:
     """The network behind `Permutation(size, seed)`."""
-    return spec.network(size, seeds.key(b"permutation", seed, size))
+    return tuple.__new__(Network, (size, seeds.key(b"permutation", seed, size), *spec.shape(size)))  # quicker
 
 
 class SliceOrder(KernelOrder):

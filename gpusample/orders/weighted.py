@@ -6,14 +6,28 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from gpusample_kernels.spec import MASK64, Span
+from gpusample_kernels.spec import MASK64, Span, Verdict, WeightsChanged
 
 from ..basics import seeds
-from ..basics.checks import MOST_SORTED
+from ..basics.checks import MOST_SORTED, InvalidInput
+from ..basics.tracers import refuse_capture, refuse_reading
 from ..devices.errors import Unusable
 from ..devices.tables import Table
 from .base import KernelOrder, Kernels, Order, digest
 from .weights import summarise, whole_numbers
+
+
+def _unchanged(result: torch.Tensor, verdict: Verdict) -> torch.Tensor:
+    """What a kernel made of weights that were good when they were checked."""
+    if not verdict:
+        raise WeightsChanged
+    return result
+
+
+def too_many_to_sort(count: int, device: torch.device) -> Unusable | None:
+    if count > MOST_SORTED and device.type == "cuda":
+        return Unusable(f"CUDA sorts at most 2^31 - 1 items, and there are {count} weights")
+    return None
 
 
 class AliasOrder(KernelOrder):
@@ -28,7 +42,7 @@ class AliasOrder(KernelOrder):
         self.bound = self.dataset_size = len(weights)
         self.length = self.bound if length is None else length
         self.description = f"alias size={self.bound} num_samples={self.length} weights={summary.digest:016x}"
-        self._table = Table(kernels.alias_table(weights, summary))
+        self._table = Table(_unchanged(*kernels.alias_table(weights)))
 
     def fill(
         self, kernels: Kernels, out: torch.Tensor, seed: int, span: Span, positions: torch.Tensor | None = None
@@ -46,7 +60,7 @@ class RangeOrder(KernelOrder):
         masses = [size * weight for size, weight in zip(sizes, whole_numbers(weights), strict=True)]
         *earlier, total = itertools.accumulate(masses, initial=0)
         if not total:
-            raise ValueError("every range with a positive weight is empty: there is nothing to draw")
+            raise InvalidInput("every range with a positive weight is empty: there is nothing to draw")
         *starts, self.bound = itertools.accumulate(sizes, initial=0)
         self.dataset_size = self.bound
         rows = zip(earlier, starts, sizes, masses, strict=True)
@@ -84,7 +98,7 @@ class RaceOrder(Order):
         positives = self._summary.positives
         self.length = positives if length is None else length
         if self.length > positives:
-            raise ValueError(
+            raise InvalidInput(
                 f"num_samples is {length}, but only {positives} weights are positive: "
                 "draw fewer, or pass replacement=True"
             )
@@ -108,16 +122,19 @@ class RaceOrder(Order):
         """The draws of some epochs end to end, and perhaps of later ones."""
         kept = self._newest
         if not (kept and (kept.seed, kept.table.home) == (seed, device) and kept.covers(epochs)):
-            if device.type == "cuda" and self.bound > MOST_SORTED:
-                raise Unusable(f"CUDA sorts at most 2^31 - 1 items, and there are {self.bound} weights")
+            if error := too_many_to_sort(self.bound, device):
+                raise error
+            if device.type == "cuda":
+                refuse_capture("a sampler must first draw this epoch", "Make the same call once before the capture")
             kept = self._newest = None  # free the last epoch before making the next
             weights, key = self._table.on(device), seeds.key(b"race", seed)
-            races = [kernels.race(weights, self._summary, key, epoch & MASK64, self.length) for epoch in epochs]
+            races = [_unchanged(*kernels.race(weights, self.length, key, e & MASK64, self._summary)) for e in epochs]
             kept = self._newest = _Winners(seed, epochs, Table(torch.cat(races) if races[1:] else races[0]))
         winners, skipped = kept.table.on(device), epochs[0] - kept.epochs[0]
         return winners[skipped * self.length :] if skipped else winners
 
     def at(self, kernels: Kernels, positions: torch.Tensor, seed: int, epoch: int) -> torch.Tensor:
+        refuse_reading(positions)
         first, last = (extreme // self.length for extreme in torch.stack(positions.aminmax()).tolist())
         winners = self._winners(kernels, positions.device, seed, range(epoch + first, epoch + last + 1))
         return winners[positions - first * self.length]

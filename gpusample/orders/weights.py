@@ -9,8 +9,11 @@ import torch
 from gpusample_kernels.spec import INFINITY, Summary, WeightsChanged
 
 from ..basics import checks, memory
+from ..basics.checks import InvalidInput
 from ..basics.memory import readable
 from .base import Kernels
+
+_FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)  # those that kernels read
 
 
 def _array(name: str, weights: Any) -> np.ndarray:
@@ -21,53 +24,56 @@ def _array(name: str, weights: Any) -> np.ndarray:
     try:
         array = np.asarray(weights)
     except ValueError:
-        raise ValueError(f"{name} must have one dimension or equal rows, got rows of different lengths") from None
+        raise InvalidInput(f"{name} must have one dimension or equal rows, got rows of different lengths") from None
     if array.dtype == object and array.ndim in (1, 2):
         for place, value in np.ndenumerate(array):
             try:
                 math.fabs(value)
             except (TypeError, OverflowError):
-                raise ValueError(f"{name}{list(place)} is {value!r:.40}: it must be a finite number") from None
+                raise InvalidInput(f"{name}{list(place)} is {value!r:.40}: it must be a finite number") from None
     elif array.dtype.kind not in "biuf" and not np.can_cast(array.dtype, np.float64):
         raise TypeError(f"{name} must be a sequence of real numbers, got {type(weights).__name__} of {array.dtype}")
     return array
 
 
-def as_numbers(name: str, given: Any, most: int, matrix: bool = False) -> np.ndarray | torch.Tensor:
-    """A real number for each of at most that many items. A tensor of fewer than 32 bits becomes float32."""
-    values = readable(name, given) if isinstance(given, torch.Tensor) else _array(name, given)
-    if matrix and values.ndim == 2:
-        checks.integer(f"the length of a row of {name}", values.shape[1], 1, checks.MOST_SORTED)
+def as_numbers(name: str, given: Any, most: int, in_step: bool = False) -> np.ndarray | torch.Tensor:
+    """A real number for each of at most that many items. A tensor of fewer than 32 bits becomes float32.
+
+    With `in_step` they are for `multinomial`, which takes a matrix, reads floats of 16 bits, and need not wait.
+    """
+    values = readable(name, given, not in_step) if isinstance(given, torch.Tensor) else _array(name, given)
+    if in_step and values.ndim == 2:
+        checks.integer(f"the length of a row of {name}", values.shape[1], 1, checks.MOST_SORTED, InvalidInput)
     elif values.ndim != 1:
-        raise ValueError(f"{name} must have one dimension{' or two' * matrix}, got shape {tuple(values.shape)}")
+        raise InvalidInput(f"{name} must have one dimension{' or two' * in_step}, got shape {tuple(values.shape)}")
     else:
-        checks.integer(f"len({name})", len(values), 1, most)
+        checks.integer(f"len({name})", values.shape[0], 1, most, InvalidInput)
     if not isinstance(values, torch.Tensor):
         memory.require_array(name, values)
         return values
     if values.is_complex():
         raise TypeError(f"{name} must be real numbers, got {values.dtype}")
-    return values.float() if values.element_size() < 4 else values
+    return values.float() if values.itemsize < 4 and not (in_step and values.dtype in _FLOATS) else values
 
 
-def as_weights(weights: Any, matrix: bool = False) -> torch.Tensor:
-    """The same values as a contiguous float32 or float64 tensor, which is only read, and is a view where it can be."""
-    values = as_numbers("weights", weights, checks.MAX_WEIGHTS, matrix)
+def as_weights(weights: Any, in_step: bool = False) -> torch.Tensor:
+    """The same values as a contiguous tensor of floats, which is only read, and is a view where it can be."""
+    values = as_numbers("weights", weights, checks.MAX_WEIGHTS, in_step)
     if isinstance(values, torch.Tensor):
-        return (values if values.dtype is torch.float32 else values.double()).contiguous()
+        return (values if values.dtype in _FLOATS else values.double()).contiguous()
     with np.errstate(over="ignore"):  # a long double that is too large is reported as infinite
         array = np.require(values, np.float32 if np.can_cast(values.dtype, np.float32) else np.float64, ["C", "A"])
     return memory.to_be_read(array)
 
 
 def refuse_bad(weights: torch.Tensor, name: str = "weights") -> None:
-    bits = weights.view(torch.int32 if weights.dtype is torch.float32 else torch.int64)
+    bits = weights.view(getattr(torch, f"int{8 * weights.itemsize}"))
     bad = ~weights.isfinite() | ((bits < 0) & (bits != torch.iinfo(bits.dtype).min))
     if bad.any():
         first = int(bad.view(torch.uint8).argmax())
-        raise ValueError(f"{name}[{first}] is {float(weights[first])}: weights must be finite and not negative")
+        raise InvalidInput(f"{name}[{first}] is {float(weights[first])}: weights must be finite and not negative")
     if not weights.any():
-        raise ValueError(f"{name} are all zero: at least one must be positive")
+        raise InvalidInput(f"{name} are all zero: at least one must be positive")
 
 
 def summarise(kernels: Kernels, weights: torch.Tensor) -> Summary:
@@ -83,7 +89,7 @@ def source_weights(weights: Any, sources: int) -> list[float]:
     """One checked weight for each of a few sources."""
     values = as_weights(weights).cpu()
     if len(values) != sources:
-        raise ValueError(f"got {len(values)} weights for {sources} sizes: give one for each")
+        raise InvalidInput(f"got {len(values)} weights for {sources} sizes: give one for each")
     refuse_bad(values)
     return values.tolist()
 

@@ -43,7 +43,8 @@ def flattened(shard: Shard, first: int, count: int, target: Target, landing: tor
     if members := shard.order.members(numbers, shard.epoch):
         return shard.indices_of(members, target, landing)
     items = shard.decode(numbers, target)
-    return as_indices([index for item in items for index in (item if isinstance(item, list) else [item])]).to(landing)
+    indices = [index for item in items for index in (item if isinstance(item, list) else [item])]
+    return streams.moved(as_indices(indices), landing)
 
 
 def _blocks(
@@ -59,7 +60,7 @@ def _index_blocks(
     if not shard.order.numbered:
         return _blocks(schedule, shard, total, landing, unit)
     blocks = _blocks(schedule, shard, total, CPU, unit)
-    return (as_indices(_decoded(schedule, shard, block.numpy())).to(landing) for block in blocks)
+    return (streams.moved(as_indices(_decoded(schedule, shard, block.numpy())), landing) for block in blocks)
 
 
 def of_samples(schedule: Schedule, shard: Shard, total: int | None) -> Iterator[Iterable[Any]]:

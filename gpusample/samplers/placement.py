@@ -24,7 +24,7 @@ class Placement:
     def landing(self) -> torch.device:
         if self._named is None:
             return CPU
-        self._found = self._found or choice.with_index(self._named)
+        self._found = self._found or choice.target_for(self._named).device
         return self._found
 
     def target(self, order: Order, length: int | None, landing: torch.device = CPU) -> Target:

@@ -12,7 +12,7 @@ from gpusample_kernels import spec
 from ..basics import callers, checks, memory, seeds, tracers
 from ..compute import dispatch
 from ..compute.engines import Engine
-from ..devices import choice, forks
+from ..devices import choice, forks, streams
 from ..devices.choice import CPU, Device, Target
 from .state import FORMAT, check_keys
 
@@ -32,20 +32,6 @@ def _tree_of(priorities: np.ndarray) -> torch.Tensor:
     return torch.from_numpy(np.concatenate(levels))
 
 
-def _tensor(name: str, values: Any) -> torch.Tensor:
-    if isinstance(values, torch.Tensor):
-        return memory.readable(name, values)
-    if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
-        raise ValueError(f"{name} has masked values: leave those out")
-    try:
-        if isinstance(values, list | tuple) and values and isinstance(values[0], torch.Tensor):
-            return memory.readable(name, torch.stack(values))
-        array = np.array(values)
-        return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), copy=False))
-    except (TypeError, ValueError, RuntimeError):
-        raise TypeError(f"{name} must be a tensor, an array or a list of numbers, got {values!r:.80}") from None
-
-
 def _check_slots(slots: torch.Tensor, capacity: int) -> None:
     """torch reads uint8 indices as a mask. On a GPU only their shape can be looked at without a wait."""
     dtype, way = slots.dtype, "For a mask, pass mask.nonzero()"
@@ -57,13 +43,9 @@ def _check_slots(slots: torch.Tensor, capacity: int) -> None:
 
 def _moved(values: torch.Tensor, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
     """Without a wait, if they go to a GPU."""
-    if values.dtype is dtype and values.device == device:
-        return values.contiguous()
-    if values.is_cpu and device.type == "cuda":  # a copy that the caller cannot change while it is on its way
-        with torch.cuda.device(device):
-            staged = forks.protect(torch.empty(values.shape, dtype=dtype, device=CPU, pin_memory=True))
-            return staged.copy_(values).to(device, non_blocking=True)
-    return values.to(device, dtype).contiguous()
+    if values.device == device:
+        return (values if values.dtype is dtype else values.to(dtype)).contiguous()
+    return streams.moved(values.to(dtype).contiguous(), device, staged=True)
 
 
 class PrioritySampler:
@@ -99,6 +81,8 @@ class PrioritySampler:
         self._target, self._forks = Target(choice.target_for(chosen).device), forks.depth
         if self.device.type not in ("cpu", "cuda"):
             raise ValueError(f"device must be the CPU or a CUDA device, got {self.device}")
+        if self.device.type == "cuda":
+            tracers.refuse_capture("every replay would make the PrioritySampler anew")
         self._tree = torch.zeros(
             self._capacity + spec.tree_size(self._capacity), dtype=torch.float64, device=self.device
         )
@@ -151,7 +135,7 @@ class PrioritySampler:
             indices: Slots, from 0 to capacity - 1. Of a repeated one, the last wins.
             priorities: One for each index, or one number for all: from 0 to 2^990. A slot with 0 is never drawn.
         """
-        slots, values = _tensor("indices", indices), _tensor("priorities", priorities)
+        slots, values = memory.as_tensor("indices", indices), memory.as_tensor("priorities", priorities)
         if slots.dtype is not torch.int64:
             _check_slots(slots, self._capacity)
         if values.dtype.is_complex:
@@ -160,6 +144,8 @@ class PrioritySampler:
             if values.ndim and values.squeeze().shape != slots.squeeze().shape:
                 shapes = f"got shape {tuple(values.shape)} for indices of {tuple(slots.shape)}"
                 raise ValueError(f"priorities must be one number or one for each index, {shapes}")
+            if not values.ndim and not isinstance(priorities, torch.Tensor):  # a graph can hold a number
+                values = torch.full((), values.item(), dtype=torch.float64, device=self._tree.device)
             slots, values = slots.reshape(-1), values.reshape(-1).expand(slots.numel())
         dtype = torch.float32 if values.dtype is torch.float32 or values.element_size() < 4 else torch.float64
 
@@ -188,7 +174,9 @@ class PrioritySampler:
             if count:
                 engine.kernels.priority_draws(indices, shares, self._tree, self._status, self._capacity, self._key)
             return (
-                (indices, shares) if engine.device == self.device else (indices.to(self.device), shares.to(self.device))
+                (indices, shares)
+                if engine.device == self._target.device
+                else (indices.to(self.device), shares.to(self.device))
             )
 
         return self._run(work)
@@ -198,6 +186,7 @@ class PrioritySampler:
 
         On the CPU those calls raise at once. On a GPU they cannot without waiting, so call this now and then. It waits.
         """
+        tracers.refuse_reading(self._status)
         _, fault, place, value = self._status.tolist()
         if not fault:
             return
@@ -227,10 +216,11 @@ class PrioritySampler:
         Args:
             state_dict: What `state_dict` returned. One that is damaged, or of another capacity, changes nothing.
         """
+        tracers.refuse_reading(self._status)
         check_keys(state_dict, ("format", "seed", "draws", "priorities"))
         seed = checks.integer("state['seed']", state_dict["seed"], 0, checks.MAX_SEED)
         draws = checks.integer("state['draws']", state_dict["draws"])
-        priorities = _tensor("state['priorities']", state_dict["priorities"]).to(CPU, torch.float64).numpy()
+        priorities = memory.as_tensor("state['priorities']", state_dict["priorities"]).to(CPU, torch.float64).numpy()
         if priorities.shape != (self._capacity,):
             raise ValueError(f"state['priorities'] has shape {priorities.shape}, and capacity is {self._capacity} here")
         if not (good := (priorities >= 0) & (priorities <= _LARGEST)).all():

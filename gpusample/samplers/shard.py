@@ -10,6 +10,7 @@ import torch
 from ..basics.tracers import uncompiled
 from ..compute import dispatch
 from ..compute.dispatch import Job
+from ..devices import streams
 from ..devices.choice import CPU, Target
 from ..orders.base import Kernels, Members, Order
 
@@ -75,7 +76,7 @@ class Shard:
 
     def indices_of(self, members: Members, target: Target, landing: torch.device) -> torch.Tensor:
         def write(kernels: Kernels, out: torch.Tensor, first: int) -> None:
-            places = torch.from_numpy(members.places[first : first + len(out)]).to(out.device)
+            places = streams.moved(torch.from_numpy(members.places[first : first + len(out)]), out.device)
             out.copy_(members.order.at(kernels, places, self.seed, members.epoch))
 
         out = torch.empty(len(members.places), dtype=torch.int64, device=landing)

@@ -1,14 +1,20 @@
 """The constants and argument types that both sets of kernels share. docs/format.md defines their use."""
 
 import functools
-import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 MASK32 = 2**32 - 1
 MASK64 = 2**64 - 1
+
+# A pass or an epoch: a number, or an int64 tensor of one element on the kernels' device, which they read.
+Counter = int | torch.Tensor
+
+# Whether the input was good: a bool, or a tensor on the kernels' device that has a zero in it if not.
+Verdict = bool | torch.Tensor
 
 # SplitMix64 (Steele, Lea and Flood 2014).
 GOLDEN = 0x9E3779B97F4A7C15
@@ -44,14 +50,27 @@ IDENTITY = Network(0, 0, 0, 0, 0)
 
 
 @functools.lru_cache(256)
-def _shape(size: int) -> tuple[int, int, int]:
+def shape(size: int) -> tuple[int, int, int]:
+    """A network's low_bits, rows and pairs. Narrow halves mix slowly, so small sizes get more rounds."""
     low_bits = max(2, (size - 1).bit_length() // 2)
     return low_bits, max(4, -(-size >> low_bits)), max(LEAST_PAIRS, 1 - (-24 // low_bits))
 
 
 def network(size: int, key: int) -> Network:
-    """The network that permutes [0, size). Narrow halves mix slowly, so small sizes get more rounds."""
-    return tuple.__new__(Network, (size, key, *_shape(size)))  # quicker than Network(...)
+    """The network that permutes [0, size)."""
+    return Network(size, key, *shape(size))
+
+
+@functools.lru_cache(256)
+def round_keys(key: int) -> tuple[int, ...]:
+    """Those of the pairs of rounds that every network has. The host works them out, rather than each GPU thread."""
+    keys, state = [], key ^ MASK64
+    for _ in range(LEAST_PAIRS):
+        z = state = state + GOLDEN & MASK64
+        z = (z ^ z >> 30) * MIX_A & MASK64
+        z = (z ^ z >> 27) * MIX_B & MASK64
+        keys.append(z ^ z >> 31)
+    return tuple(keys)
 
 
 def shapes(sizes: np.ndarray) -> np.ndarray:
@@ -117,7 +136,7 @@ class Line(NamedTuple):
 
 def tile_columns(width: int) -> int:
     """How many columns of a row the GPU's `shuffle_rows` moves at once. Each value is compiled separately."""
-    return 1 if width < 4 else 8 if width < 32 else 32 if width < 512 else 512
+    return 1 if width < 4 else 8 if width < 32 else 32 if width < 256 else 256
 
 
 # The fields of a float64.
@@ -152,11 +171,10 @@ LARGEST_PRIORITY = 2013 << 52  # 2^990, so that no sum overflows
 BAD_INDEX, BAD_PRIORITY, NO_PRIORITY = 1, 2, 3
 
 
-def level_sizes(leaves: int) -> list[int]:
-    return [
-        ((leaves - 1) >> bits) + 1
-        for bits in range(FANOUT_BITS, max(1, (leaves - 1).bit_length()) + FANOUT_BITS, FANOUT_BITS)
-    ]
+@functools.lru_cache(256)
+def level_sizes(leaves: int) -> tuple[int, ...]:
+    shifts = range(FANOUT_BITS, max(1, (leaves - 1).bit_length()) + FANOUT_BITS, FANOUT_BITS)
+    return tuple(((leaves - 1) >> shift) + 1 for shift in shifts)
 
 
 def tree_size(leaves: int) -> int:
@@ -172,7 +190,7 @@ class Summary(NamedTuple):
     digest: int
 
 
-class WeightsChanged(ValueError):
+class WeightsChanged(ValueError, RuntimeError):
     """Passes over the weights disagree. Kernels stay within their buffers even if they do not notice."""
 
     def __init__(self, message: str = "the weights changed while they were being read: pass a copy of them") -> None:
@@ -185,10 +203,14 @@ def split_float(bits: int) -> tuple[int, int]:
     return bits - ((exponent - 1) << 52), exponent
 
 
-def alignment(summary: Summary) -> tuple[int, int]:
-    """The left shift that makes the largest weight's mantissa fill 64 bits, and that weight's exponent."""
-    mantissa, exponent = split_float(summary.largest)
-    return 64 - mantissa.bit_length(), exponent
+class Scaling(NamedTuple):
+    """A weight's units are (its mantissa << left >> (top - its exponent)) * scale >> (64 + shift)."""
+
+    largest: int  # that weight's bits. Its exponent is `top`, and its mantissa fills 64 bits once it is shifted
+    left: int
+    top: int
+    scale: int
+    shift: int
 
 
 def scaling(count: int, total: int) -> tuple[int, int]:
@@ -198,20 +220,3 @@ def scaling(count: int, total: int) -> tuple[int, int]:
     ratio = (count * BUCKET << 128) // total
     shift = max(0, 128 - ratio.bit_length())
     return min(ratio >> (64 - shift), MASK64), shift
-
-
-def missing_units(count: int, given: int) -> int:
-    """What rounding down has left over, for an alias table's items."""
-    if given > count * BUCKET:
-        raise WeightsChanged
-    return count * BUCKET - given
-
-
-# A race estimates its winning key from one item in this many. It is prime, so that periodic weights rarely fool it.
-SAMPLE_STRIDE = 61
-
-
-def cutoff_rank(winners: int) -> int:
-    """The rank in the sample of a key that is very likely, but not sure, to admit `winners` items."""
-    expected = winners // SAMPLE_STRIDE
-    return expected + 5 * math.isqrt(expected) + 16

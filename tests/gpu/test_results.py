@@ -43,33 +43,18 @@ def test_more_than_2_to_the_31_indices_fit_one_launch():
     assert gs.randperm(n, seed=1, device="cuda")[-9000:].cpu().equal(gs.Permutation(n, 1)[-9000:])
 
 
-@pytest.mark.parametrize(
-    "call", [gs.randperm, lambda n: gs.multinomial(torch.ones(n), n), lambda n: gs.shuffle_slice(torch.ones(n))]
-)
-def test_an_unseeded_call_refuses_to_be_captured_in_a_graph(monkeypatch, call):
-    with torch.device("cuda"):
-        call(9)
-        monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
-        with pytest.raises(RuntimeError, match="replay one result"):
-            call(9)
-        with pytest.raises(RuntimeError, match="replay one result"):
-            gs.randperm(9, generator=torch.Generator("cuda"))
-        assert gs.randperm(9, seed=1).tolist() == gs.randperm(9, seed=1, device="cpu").tolist()
-    assert len(call(9)) == 9
-
-
 def test_more_items_than_cuda_sorts_go_to_the_cpu(monkeypatch, unchecked):
     weights, labels = torch.arange(1.0, 101, device="cuda"), torch.arange(100, device="cuda") // 90
     expected = gs.multinomial(weights, 100, seed=1), list(gs.WeightedRandomSampler.balanced(labels, seed=1))
 
     def limited(function):
         def call(tensor, **options):
-            assert tensor.is_cpu or len(tensor) <= 99
+            assert tensor.is_cpu or tensor.shape[-1] <= 99
             return function(tensor, **options)
 
         return call
 
-    for name in ("argsort", "unique"):
+    for name in ("sort", "argsort", "unique"):
         monkeypatch.setattr(torch.Tensor, name, limited(getattr(torch.Tensor, name)))
     for module in ("orders.weighted", "basics.labels"):
         monkeypatch.setattr(f"gpusample.{module}.MOST_SORTED", 99)

@@ -35,14 +35,14 @@ def block_rows():
 
 
 @simulated
-def test_a_permutation_takes_at_most_90_instructions_an_index(triton_device):
+def test_a_permutation_takes_at_most_76_instructions_an_index(triton_device):
     p, count = gs.Permutation(10**9), 2**20
     p.block(0, 1)
     before = sum(row["thread_instructions"] for row in block_rows())
     p.block(5 * 10**8, count)
     each = (sum(row["thread_instructions"] for row in block_rows()) - before) / count
     print(f"{each:.1f} executed instructions an index")
-    assert 60 < each <= 90
+    assert 60 < each <= 76
     assert not any(row["stack_bytes"] for row in block_rows())
 
 

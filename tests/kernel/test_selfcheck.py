@@ -31,6 +31,15 @@ CALLS = {
     "unaligned weights": lambda d: gs.multinomial(shifted(9, torch.float64, d), 9, True, dtype=torch.int32),
     "weights from the host": lambda d: gs.WeightedRandomSampler([1, 2]).indices(device=d),
     "a race": lambda d: gs.multinomial(torch.ones(9, device=d), 9),
+    "a few draws": lambda d: gs.multinomial(torch.ones(99, device=d).half(), 2, True, counter=torch.tensor(1).to(d)),
+    "a few winners": lambda d: gs.multinomial(torch.ones(999, device=d).bfloat16(), 2),
+    "short rows": lambda d: gs.multinomial(shifted(18, torch.float32, d).view(2, 9), 3),
+    "long rows": lambda d: gs.multinomial(torch.ones(2, 999, device=d), 3, counter=torch.tensor(1, device=d)),
+    "deep rows": lambda d: gs.multinomial(torch.ones(2, 999, device=d), 300, True),
+    "a counter": lambda d: gs.randperm(9, device=d, counter=shifted(1, torch.int64, d)[0]),
+    "rows and a counter": lambda d: gs.randperm(9, rows=2, device=d, counter=torch.tensor(1, device=d)),
+    "sizes": lambda d: gs.randperm(shifted(9, torch.int64, d), count=3),
+    "a table": lambda d: gs.AliasTable([1, 2], device=d).sample(3, counter=torch.tensor(1, device=d)),
     "a race from the host": lambda d: gs.WeightedRandomSampler([1, 2], replacement=False).indices(device=d),
 }
 
@@ -70,7 +79,9 @@ def test_the_variants_checked_are_those_launched(triton_device, unchecked, monke
     if triton_device.type == "cuda" and "host" in call:
         monkeypatch.delenv("GPUSAMPLE_BACKEND")  # so that the CPU reads the weights
     CALLS[call](triton_device)
-    assert launched["check"] == launched["work"] != set()
+    assert launched["check"] >= launched["work"] != set()
+    ways = {"_groups_kernel", "_keys_kernel", "_row_draws_kernel"}  # of functions that choose kernels by the sizes
+    assert launched["check"] == launched["work"] or ways & {name for name, *_ in launched["work"]}
     assert call != "a sampler" or len(launched["work"]) == 1
 
 
@@ -99,8 +110,8 @@ def test_it_passes_in_sync_debug_mode_and_leaves_that_on(unchecked):
 @pytest.mark.gpu
 def test_it_waits_for_the_end_of_a_graph_capture(unchecked, monkeypatch):
     torch.ones(1, device="cuda")
-    with monkeypatch.context() as capture:
-        capture.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        torch.ones(1, device="cuda")
         with pytest.raises(RuntimeError, match="once before the capture"):
             gs.randperm(99, seed=1, device="cuda")
         with pytest.warns(RuntimeWarning, match="being captured"):

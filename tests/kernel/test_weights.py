@@ -37,7 +37,8 @@ def test_the_alias_table_is_the_formats(kernels, device, name):
     summary, values = kernels.summarise(weights), [abs(float(w)) for w in AWKWARD[name]]
     positive = [reference.bits_of(w) for w in values if w]
     assert summary == (len(positive), min(positive), max(positive), reference.weights_hash(values))
-    table = kernels.alias_table(weights, summary)
+    table, verdict = kernels.alias_table(weights)
+    assert verdict
     assert [(entry & spec.MASK32, entry >> 32) for entry in table.tolist()] == reference.alias_table(values)
     assert table_units(table).tolist() == reference.units(values)
 
@@ -50,6 +51,57 @@ def test_the_race_is_the_formats(device, name):
     assert drawn.tolist() == [index(0, i) for i in range(count)]
 
 
+@pytest.mark.parametrize("name", AWKWARD)
+def test_draws_without_a_table_are_the_tables(kernels, device, name):
+    weights = torch.tensor(AWKWARD[name], dtype=torch.float64)
+    count = 3 * len(weights) if kernels is cpu else 64  # so the CPU meets nearly every bucket. Triton's are below
+    expected = torch.empty(count, dtype=torch.int64)
+    cpu.alias_draws(expected, cpu.alias_table(weights)[0], 5, spec.Span(3, 0, 1, count))
+    drawn, verdict = kernels.few_draws(weights.to(device), count, 5, 3)
+    assert verdict and drawn.tolist() == expected.tolist()
+
+
+@pytest.mark.parametrize("name", AWKWARD)
+def test_triton_finds_every_bucket_from_the_sums_of_groups(triton_device, name):
+    from probe import table_from_groups
+
+    weights = torch.tensor(AWKWARD[name], dtype=torch.float64)
+    assert table_from_groups(weights.to(triton_device)).tolist() == cpu.alias_table(weights)[0].tolist()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("power", [0, 1, 40])
+def test_draws_from_many_weights_on_the_cpu_are_the_tables(dtype, power):
+    weights = torch.rand(70_001, dtype=dtype, generator=torch.Generator().manual_seed(power)) ** power
+    weights[::7], weights[50_000] = 0, 1 + 1000 * power
+    assert gs.multinomial(weights, 4000, True, seed=1).equal(gs.AliasTable(weights).sample(4000, seed=1))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("shape", "count", "replacement"), [((700,), 3, True), ((700,), 3, False), ((2, 700), 3, False)]
+)
+def test_half_precision_gives_the_draws_of_its_values(device, dtype, shape, count, replacement):
+    weights = (torch.rand(shape, generator=torch.Generator().manual_seed(0)) ** 9).to(dtype)
+    for values in (weights, weights * torch.finfo(dtype).tiny):  # the second are subnormal
+        expected = gs.multinomial(values.to(device, torch.float64), count, replacement, seed=1)
+        assert gs.multinomial(values.to(device), count, replacement, seed=1).equal(expected)
+
+
+@pytest.mark.parametrize("name", ["random", "zipf", "mostly zero", "every scale"])
+def test_a_few_winners_among_many_are_the_formats(device, name):
+    values = AWKWARD[name] * 2
+    drawn = gs.multinomial(torch.tensor(values, dtype=torch.float64, device=device), 4, seed=9, counter=2)
+    assert drawn.tolist() == reference.read(reference.race(9, values), 4, 2, 0, 1, 4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("count", [40, 2000])
+def test_each_way_through_a_long_race_gives_the_cpus_winners(count):
+    weights = torch.rand(2**16 + 5, generator=torch.Generator().manual_seed(0)) ** 9
+    assert gs.multinomial(weights.cuda(), count, seed=1).tolist() == gs.multinomial(weights, count, seed=1).tolist()
+
+
 def test_the_first_winners_do_not_depend_on_how_many_are_drawn(device):
     weights = torch.tensor(AWKWARD["random"] * 6, device=device)
     whole = gs.multinomial(weights, len(weights), seed=2)
@@ -59,8 +111,7 @@ def test_the_first_winners_do_not_depend_on_how_many_are_drawn(device):
 
 def test_a_race_recovers_when_its_sample_misleads_it(device):
     weights = torch.full((61 * 16 * 12,), 1e-9, device=device)
-    weights[::61] = 1  # what the GPU samples
-    weights.view(-1, 61 * 16)[:, :16] = 1  # and the CPU
+    weights.view(-1, 61 * 16)[:, :16] = 1  # what the CPU samples
     assert gs.multinomial(weights, 500, seed=1).equal(gs.multinomial(weights, len(weights), seed=1)[:500])
 
 
@@ -75,7 +126,7 @@ def test_keys_that_tie_in_their_leading_bits_are_ordered_by_the_rest(monkeypatch
 
 def test_a_zero_weight_has_no_unit_in_the_table(kernels, device):
     weights = torch.tensor([0.0, 1.0], device=device)
-    assert table_units(kernels.alias_table(weights, kernels.summarise(weights))).tolist() == [0, 2 * spec.BUCKET]
+    assert table_units(kernels.alias_table(weights)[0]).tolist() == [0, 2 * spec.BUCKET]
 
 
 EXTREMES = list(itertools.product([0, 1, 2**63 - 1, 2**63, 2**64 - 1], [0, 2**32 - 1, 2**32, 2**64 - 1]))
@@ -93,7 +144,7 @@ def test_a_zero_weight_survives_the_extreme_random_words_on_the_cpu():
         return lane(choose((address, two, numba.uint64(8)), bucket_of(zeros + bits, two), zeros + coin), 0)
 
     for weights in ([0.0, 1.0], [1.0, 0.0]):
-        table = cpu.alias_table(torch.tensor(weights), cpu.summarise(torch.tensor(weights)))
+        table = cpu.alias_table(torch.tensor(weights))[0]
         assert {draw(table.data_ptr(), bits, coin) for bits, coin in EXTREMES} == {weights.index(1)}
 
 
@@ -101,7 +152,7 @@ def test_a_zero_weight_survives_the_extreme_random_words_in_triton(triton_device
     from probe import draw_with
 
     for weights in ([0.0, 1.0], [1.0, 0.0]):
-        table = cpu.alias_table(torch.tensor(weights), cpu.summarise(torch.tensor(weights))).to(triton_device)
+        table = cpu.alias_table(torch.tensor(weights))[0].to(triton_device)
         assert {draw_with(table, bits, coin) for bits, coin in EXTREMES} == {weights.index(1)}
 
 
@@ -115,7 +166,7 @@ def test_the_table_is_within_2_to_the_minus_30_of_the_weights(shape):
         "mostly zero": lambda: np.where(np.arange(n) % 1000 == 7, np.arange(n), 0.0),
     }[shape]()
     tensor = torch.from_numpy(weights)
-    units = table_units(cpu.alias_table(tensor, cpu.summarise(tensor)))
+    units = table_units(cpu.alias_table(tensor)[0])
     assert units.sum() == len(weights) * spec.BUCKET
     assert not units[weights == 0].any()
     assert np.abs(units / units.sum() - weights / weights.sum()).sum() / 2 < 2**-30
@@ -136,8 +187,10 @@ def test_the_first_bad_weight_is_named(device, dtype, bad):
     weights[3], weights[1050], weights[1099] = -0.0, bad, float("nan")
     with pytest.raises(ValueError, match=r"weights\[1050\]"):
         gs.WeightedRandomSampler(weights[:1099])
-    with pytest.raises(ValueError, match=r"weights\[1050\]"):
-        gs.multinomial(weights, 1)
+    for count, replacement in itertools.product((1, 500), (False, True)):
+        with pytest.raises(ValueError, match=r"weights\[1050\]") as caught:
+            gs.multinomial(weights, count, replacement)
+        assert isinstance(caught.value, RuntimeError)  # as torch's is
 
 
 def test_flushing_subnormals_changes_no_draw():

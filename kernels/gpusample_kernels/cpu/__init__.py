@@ -1,12 +1,13 @@
 """The kernels in Numba. Each runs on the calling thread and releases the GIL."""
 
 from .alias import alias_draws, alias_table
+from .few import few_draws
 from .mixture import mixture
 from .permutation import block, lookup, strided
 from .race import race
 from .ranges import range_draws
+from .rows import row_permutations, shuffle_rows, sized_permutations
 from .rows import scatter_rows as scatter_rows  # the CPU's alone
-from .rows import shuffle_rows
 from .sums import priority_draws, row_draws, update_priorities
 from .weights import summarise
 from .windows import windows
@@ -15,13 +16,16 @@ __all__ = [
     "alias_draws",
     "alias_table",
     "block",
+    "few_draws",
     "lookup",
     "mixture",
     "priority_draws",
     "race",
     "range_draws",
     "row_draws",
+    "row_permutations",
     "shuffle_rows",
+    "sized_permutations",
     "strided",
     "summarise",
     "update_priorities",

@@ -209,6 +209,17 @@ def any_of(_: Any, condition: Any) -> Any:
 
 
 @intrinsic
+def total(_: Any, x: Any) -> Any:
+    """The sum of uint64 lanes."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        kind, name = ir.FunctionType(_I64, [values[0].type]), f"llvm.vector.reduce.add.v{x.count}i64"
+        return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), values)
+
+    return types.uint64(x), emit
+
+
+@intrinsic
 def lane(_: Any, x: Any, i: Any) -> Any:
     """Element i."""
     return x.dtype(x, i), lambda context, builder, signature, values: builder.extract_element(*values)

@@ -4,36 +4,21 @@ import numpy as np
 import torch
 from numba import int64, uint32, uint64
 
-from ..spec import BUCKET, MASK32, Span, Summary, alignment, missing_units, scaling
+from ..spec import BUCKET, MASK32, MASK64, Counter, Scaling, Span, Verdict
 from ._jit import Buffer, buffer, field, get, helper, kernel, store
-from ._lanes import Lanes, arange, mulhi, narrow, prefetch, read, where, widen, write
+from ._lanes import Lanes, arange, mulhi, narrow, prefetch, read, total, where, widen, write
 from .bits import locate, philox
-from .weights import WIDTH, load_weights, split_float, total
+from .units import scaling_of, units_at
+from .weights import WIDTH, widened
 
 DRAW_WIDTH = 16  # table reads in flight. From 10^7 buckets on a Zen 3, a draw took 16 ns at 8, 10 at 16 and 14 at 32
 
 
-@helper
-def _fixed(bits: Lanes, left: int, top: int) -> Lanes:
-    """Weights in 64-bit fixed point, the largest in [2^63, 2^64)."""
-    mantissa, exponent = split_float(bits)
-    return where(top - exponent < 64, (mantissa << left) >> ((top - exponent) & 63), 0)
-
-
 @kernel
-def _total_kernel(weights: Buffer, left: int, top: int) -> tuple[int, int]:
-    low = high = arange(WIDTH) & 0
-    for first in range(uint64(0), weights[1], uint64(WIDTH)):
-        fixed = _fixed(load_weights(weights, first), left, top)
-        low, high = low + (fixed & MASK32), high + (fixed >> 32)
-    return total(low), total(high)
-
-
-@kernel
-def _quantise_kernel(surplus: Buffer, weights: Buffer, left: int, top: int, scale: int, shift: int) -> tuple[int, int]:
+def _quantise_kernel(surplus: Buffer, weights: Buffer, scaled: Scaling) -> tuple[int, int]:
     given = drawable = arange(WIDTH) & 0
     for first in range(uint64(0), weights[1], uint64(WIDTH)):
-        units = mulhi(_fixed(load_weights(weights, first), left, top), scale) >> shift
+        units = units_at(weights, first, scaled)
         given, drawable = given + units, drawable + where(units == 0, uint64(0), 1)
         store(surplus, first, units - BUCKET, WIDTH)
     return total(given), total(drawable)
@@ -73,19 +58,21 @@ def _pair_kernel(table: Buffer, queue: Buffer, top_ups: int) -> None:
     _set(table, donor, donor << 32)
 
 
-def alias_table(weights: torch.Tensor, summary: Summary) -> torch.Tensor:
+def alias_table(weights: torch.Tensor) -> tuple[torch.Tensor, Verdict]:
     """For each bucket, alias * 2^32 + the units that its own item keeps."""
-    count, aligned = len(weights), alignment(summary)
+    weights, count = widened(weights), weights.shape[0]
     surplus = np.empty(count, np.int64)  # NumPy asks for huge pages, which make random reads much cheaper
     table = torch.from_numpy(surplus)
-    low, high = _total_kernel(buffer(weights), *aligned)
-    given, drawable = _quantise_kernel(buffer(table), buffer(weights), *aligned, *scaling(count, low + (high << 32)))
-    missing = missing_units(count, given)
+    if not (scaled := scaling_of(weights)):
+        return table, False
+    given, drawable = _quantise_kernel(buffer(table), buffer(weights), scaled)
+    if (missing := count * BUCKET - given) < 0:
+        return table, False
     if missing > drawable:
         surplus[surplus.argmax()] += missing - drawable
     queue = torch.from_numpy(np.empty(count + 2, np.int32))
     _pair_kernel(buffer(table), buffer(queue), missing)
-    return table
+    return table, True
 
 
 @helper
@@ -117,7 +104,13 @@ def _draw_kernel(out: Buffer, positions: Buffer, table: Buffer, key: int, span: 
 
 
 def alias_draws(
-    out: torch.Tensor, table: torch.Tensor, key: int, span: Span, positions: torch.Tensor | None = None
+    out: torch.Tensor,
+    table: torch.Tensor,
+    key: int,
+    span: Span,
+    positions: torch.Tensor | None = None,
+    counter: Counter = 0,
 ) -> None:
-    """One independent draw for each place of the span."""
+    """One independent draw for each place of the span, `counter` epochs later."""
+    span = Span(span.epoch + int(counter) & MASK64, *span[1:])
     _draw_kernel(buffer(out), buffer(positions), buffer(table), key, span)

@@ -6,7 +6,7 @@ import torch
 from llvmlite.binding import get_host_cpu_features
 from numba import uint32, uint64
 
-from ..spec import MASK64, Network, Slice, Span
+from ..spec import MASK64, Counter, Network, Slice, Span
 from ._jit import NO_BUFFER, Buffer, after, buffer, get, helper, kernel, load, put, store
 from ._lanes import Lanes, any_of, arange, minimum, mulhi, narrow, read, where, widen, write
 from .bits import divide, locate, round_hash, word
@@ -118,9 +118,9 @@ def _block_kernel(out: Buffer, moves: Buffer, net: Network, pass_: int, start: i
     write_block(out, net, word(net.key, pass_), start, step, moves)
 
 
-def block(out: torch.Tensor, net: Network, pass_: int, start: int, step: int) -> None:
-    """out[i] = the index at position start + i * step of one pass. `step` may be negative."""
-    target, period = buffer(out), 1 << net.low_bits
+def block(out: torch.Tensor, net: Network, counter: Counter, start: int, step: int) -> None:
+    """out[i] = the index at position start + i * step of pass `counter`. `step` may be negative."""
+    target, period, pass_ = buffer(out), 1 << net.low_bits, int(counter) & MASK64
     if net.size <= SMALL:
         return write_small(target, net, pass_, start, step & MASK64, MASK64)
     repeats = BLOCK_WIDTH <= period <= MOST_MOVES and target[1] >= max(2 * period, 2**14)

@@ -5,31 +5,29 @@ than an argsort and needs no second array. Items whose leading bits tie are then
 """
 
 import heapq
+import math
 
 import numpy as np
 import torch
 from numba import int64, uint64
 
-from ..spec import (
-    FRACTION,
-    LN2,
-    LOG_TERMS,
-    MASK64,
-    ONE,
-    SAMPLE_STRIDE,
-    SQRT_HALF,
-    TWO_TO_52,
-    Summary,
-    WeightsChanged,
-    cutoff_rank,
-)
+from ..spec import FRACTION, INFINITY, LN2, LOG_TERMS, MASK64, ONE, SQRT_HALF, TWO_TO_52, Counter, Summary, Verdict
 from ..spec import split_float as split_one
 from ._jit import Buffer, buffer, get, helper, kernel, put, take
 from ._lanes import Lanes, any_of, arange, as_bits, as_float, lane, where, write
 from .bits import philox
-from .weights import WIDTH, decode, load_weights, split_float
+from .weights import WIDTH, decode, load_weights, split_float, summarise, widened
 
 _ANY = 2**63 - 1  # no packed word of a positive weight is above this
+
+# A race estimates its winning key from one item in this many. It is prime, so that periodic weights rarely fool it.
+SAMPLE_STRIDE = 61
+
+
+def cutoff_rank(winners: int) -> int:
+    """The rank in the sample of a key that is very likely, but not sure, to admit `winners` items."""
+    expected = winners // SAMPLE_STRIDE
+    return expected + 5 * math.isqrt(expected) + 16
 
 
 @helper
@@ -127,8 +125,14 @@ def _packing(count: int, summary: Summary) -> tuple[int, int, int]:
     return least, max(0, (most - least).bit_length() + bits - 63), bits
 
 
-def race(weights: torch.Tensor, summary: Summary, key: int, epoch: int, winners: int) -> torch.Tensor:
-    """The first `winners` items, in order. There are at least that many positive weights."""
+def race(
+    weights: torch.Tensor, count: int, key: int, counter: Counter, summary: Summary | None = None
+) -> tuple[torch.Tensor, Verdict]:
+    """The first `count` items of epoch `counter`, of which there is at least one. A summary at hand saves a pass."""
+    weights, epoch = widened(weights), int(counter) & MASK64
+    summary = summary or summarise(weights)
+    if summary.largest >= INFINITY or summary.positives < count:
+        return weights, False
     least, shift, bits = _packing(len(weights), summary)
     words = np.empty(summary.positives + WIDTH, np.uint64)  # the pages that a small race never touches cost nothing
     packed = torch.from_numpy(words.view(np.int64))
@@ -136,37 +140,43 @@ def race(weights: torch.Tensor, summary: Summary, key: int, epoch: int, winners:
     def enter(stride: int, limit: int) -> int:
         return _enter_kernel(buffer(packed), buffer(weights), key, epoch, least, shift, bits, stride, limit)
 
-    kept, rank = 0, cutoff_rank(winners)
+    kept, rank = 0, cutoff_rank(count)
     if rank * SAMPLE_STRIDE < summary.positives and rank < (sampled := enter(SAMPLE_STRIDE, _ANY)):
         kept = enter(1, int(np.partition(words[:sampled], rank)[rank]) | (1 << bits) - 1)
-    if kept < winners:
+    if kept < count:
         kept = enter(1, _ANY)
-    if not winners <= kept <= summary.positives:
-        raise WeightsChanged
+    if not count <= kept <= summary.positives:
+        return weights, False
     words[:kept].sort()
     _settle_kernel(buffer(packed[:kept]), buffer(weights), key, epoch, bits)
-    return packed[:winners] if 2 * winners > kept else torch.from_numpy(words[:winners].astype(np.int64))
+    return packed[:count] if 2 * count > kept else torch.from_numpy(words[:count].astype(np.int64)), True
 
 
 @kernel
-def _race_rows_kernel(out: Buffer, firsts: Buffer, weights: Buffer, size: int, count: int, key: int) -> None:
+def _race_rows_kernel(
+    out: Buffer, totals: Buffer, firsts: Buffer, weights: Buffer, size: int, count: int, key: int, epoch: int
+) -> None:
     for row in range(firsts[1]):
         own, taken = (weights[0] + row * size * weights[2], size, weights[2]), get(firsts, row)
         best = [(int64(-_ANY), int64(1))] * int64(count - uint64(1))  # negated, so that the worst is at the top
         for first in range(uint64(0), size, uint64(WIDTH)):
-            weight, uniform = load_weights(own, first), _uniform(first + arange(WIDTH), key, row)
+            weight, uniform = load_weights(own, first), _uniform(first + arange(WIDTH), key, epoch + row)
             if any_of(_below_keys(uniform, weight) < uint64(-best[0][0])):
                 keys = where(weight == 0, uint64(_ANY), _keys(uniform, weight))
                 for i in range(uint64(WIDTH)):
                     if lane(keys, i) < uint64(-best[0][0]) and first + i != taken:
                         heapq.heapreplace(best, (-int64(lane(keys, i)), -int64(first + i)))
         put(out, row * count, taken)
+        if best[0][1] > 0:  # too few are positive
+            put(totals, row, 0)
         for done in range(uint64(1), count):
             put(out, (row + uint64(1)) * count - done, -heapq.heappop(best)[1])
 
 
-def race_rows(weights: torch.Tensor, firsts: torch.Tensor, count: int, key: int) -> torch.Tensor:
-    """For each row, its item in `firsts` and then the winners among the others. One with too few ends in -1."""
+def race_rows(
+    weights: torch.Tensor, firsts: torch.Tensor, totals: torch.Tensor, count: int, key: int, epoch: int
+) -> torch.Tensor:
+    """For each row, its item in `firsts` and then the winners among the others. One with too few gets a total of 0."""
     out = torch.empty(len(weights), count, dtype=torch.int64, device="cpu")
-    _race_rows_kernel(buffer(out), buffer(firsts), buffer(weights), weights.shape[1], count, key)
+    _race_rows_kernel(buffer(out), buffer(totals), buffer(firsts), buffer(weights), weights.shape[1], count, key, epoch)
     return out

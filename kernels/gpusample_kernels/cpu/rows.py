@@ -1,12 +1,14 @@
-"""Shuffles of a matrix's rows. Both matrices hold integers, and each row is contiguous."""
+"""Matrices: a shuffle of their rows, and a permutation in each row."""
 
 import torch
 from numba import uint64
 
-from ..spec import Network
-from ._jit import Buffer, buffer, get, helper, kernel
-from ._lanes import copy_bytes, prefetch
-from .permutation import block, lookup
+from ..spec import IDENTITY, LEAST_PAIRS, MASK64, Counter, Network, Slice, Span, Verdict
+from ._jit import Buffer, buffer, get, helper, kernel, put, store
+from ._lanes import arange, copy_bytes, minimum, on_stack, prefetch
+from .bits import word
+from .permutation import WIDTH, block, lookup, permute, strided
+from .small import CELL_WORDS, follow, write_cells
 
 AHEAD = 24  # rows whose loads are begun before they are copied
 TILE = 2**14  # the places that are held at once, so that they stay in the cache
@@ -40,7 +42,7 @@ def _bytes(rows: torch.Tensor) -> tuple[int, int]:
 
 
 def shuffle_rows(out: torch.Tensor, rows: torch.Tensor, net: Network, start: int) -> None:
-    """out[i] = rows[the index at position start + i]."""
+    """out[i] = rows[the index at position start + i]. Both are integer matrices whose rows are contiguous."""
     tile, (stride, size) = torch.empty(min(len(out), TILE), dtype=torch.int64, device="cpu"), _bytes(rows)
     for first in range(0, len(out), TILE):
         indices = tile[: len(out) - first]
@@ -58,3 +60,47 @@ def scatter_rows(out: torch.Tensor, rows: torch.Tensor, net: Network, start: int
         positions = tile[: len(rows) - first]
         lookup(positions, torch.arange(start + first, start + first + len(positions), out=positions), net, 0, True)
         _copy_kernel(buffer(out)[0], rows.data_ptr() + first * stride, buffer(positions), stride, size, True)
+
+
+def row_permutations(out: torch.Tensor, net: Network, counter: Counter, start: int, width: int) -> None:
+    """A matrix's elements from `start` on. Row i is the first `width` indices of pass counter * 2^32 + i."""
+    strided(out, Span(int(counter) << 32 & MASK64, start, 1, width), Slice(net.size, 1, 0, 1, 0), IDENTITY, net)
+
+
+@helper
+def _network(size: int, key: int) -> Network:
+    """As `spec.network`."""
+    bits, one = uint64(2), uint64(1)
+    while (size - one) >> (bits + bits + one):
+        bits += one
+    rows, pairs = max(uint64(4), ((size - one) >> bits) + one), max(uint64(LEAST_PAIRS), uint64(2) + uint64(23) // bits)
+    return Network(size, key, bits, rows, pairs)
+
+
+@kernel
+def _sized_kernel(out: Buffer, sizes: Buffer, width: int, most: int, key: int, epoch: int) -> int:
+    cells = on_stack(CELL_WORDS)
+    for row in range(sizes[1]):
+        size = get(sizes, row)
+        if size > most:
+            return uint64(0)
+        own, tweak = (out[0] + row * width * out[2], min(size, width), out[2]), word(word(key, epoch + row), size)
+        if size > 128:
+            for first in range(uint64(0), own[1], uint64(WIDTH)):
+                x = minimum(first + arange(WIDTH), own[1] - uint64(1))
+                store(own, first, permute(x, _network(size, key), tweak), WIDTH)
+        elif size:  # it would walk often, and a table of its cells is small
+            write_cells(cells, _network(size, key), tweak)
+            for i in range(own[1]):
+                put(own, i, follow(cells, size, i))
+        for i in range(own[1], width):
+            put(own, i, -1)
+    return uint64(1)
+
+
+def sized_permutations(
+    sizes: torch.Tensor, width: int, most: int, key: int, counter: Counter
+) -> tuple[torch.Tensor, Verdict]:
+    """For each size, the first `width` indices of a permutation, and then -1. A size above `most` is bad."""
+    out = torch.empty(sizes.shape[0], width, dtype=torch.int64, device="cpu")
+    return out, bool(_sized_kernel(buffer(out), buffer(sizes), width, most, key, int(counter) << 32 & MASK64))

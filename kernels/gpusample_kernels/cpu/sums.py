@@ -10,17 +10,19 @@ from ..spec import (
     FANOUT_BITS,
     INFINITY,
     LARGEST_PRIORITY,
+    MASK64,
     NAN,
     NO_PRIORITY,
     ONE,
     TINY,
+    Counter,
     tree_size,
 )
 from ._jit import Buffer, after, buffer, get, helper, kernel, put, store, take
 from ._lanes import Lanes, any_of, arange, as_bits, as_float, lane, minimum, read, where, write
 from .bits import philox
 from .race import race_rows
-from .weights import WIDTH, decode, load_weights
+from .weights import WIDTH, decode, load_weights, widened
 
 
 @helper
@@ -52,7 +54,7 @@ def _add_level(parents: Buffer, children: Buffer) -> None:
 
 
 @kernel
-def _build_kernel(sums: Buffer, weights: Buffer, size: int) -> None:
+def _build_kernel(sums: Buffer, totals: Buffer, weights: Buffer, size: int) -> None:
     height, root = _height(size)
     for row in range(weights[1] // size):
         children, address = (
@@ -63,6 +65,7 @@ def _build_kernel(sums: Buffer, weights: Buffer, size: int) -> None:
             parents = address, _nodes(size, level), uint64(8)
             _add_level(parents, children)
             children, address = parents, address + parents[1] * uint64(8)
+        put(totals, row, where(get(children, 0) < INFINITY, get(children, 0), 0))
 
 
 @helper
@@ -100,26 +103,27 @@ def _descend(sums: Buffer, weights: Buffer, size: int, rows: Lanes, bits: Lanes)
 
 
 @kernel
-def _row_draws_kernel(out: Buffer, sums: Buffer, weights: Buffer, size: int, count: int, key: int) -> None:
+def _row_draws_kernel(out: Buffer, sums: Buffer, weights: Buffer, size: int, count: int, key: int, epoch: int) -> None:
     for first in range(uint64(0), out[1], uint64(WIDTH)):
         places = minimum(first + arange(WIDTH), out[1] - uint64(1))
         rows = places // count
-        store(out, first, _descend(sums, weights, size, rows, philox(key, places - rows * count, rows)[0]), WIDTH)
+        bits = philox(key, places - rows * count, epoch + rows)[0]
+        store(out, first, _descend(sums, weights, size, rows, bits), WIDTH)
 
 
 def row_draws(
-    weights: torch.Tensor, count: int, replacement: bool, key: int, race_key: int
+    weights: torch.Tensor, count: int, replacement: bool, key: int, race_key: int, counter: Counter
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """`count` draws from each row of a matrix, and the rows' sums.
+    """`count` draws from each row of a matrix, and the rows' sums. Row i is in epoch counter * 2^32 + i.
 
-    A row is bad unless its sum is positive and finite. Without replacement, one that runs out of weights ends in -1.
+    The sum of a bad row is given as 0. It is bad if its sum is not positive and finite, or it runs out of weights.
     """
-    (rows, size), raced = weights.shape, count > 1 and not replacement
-    sums = torch.empty(rows, tree_size(size), dtype=torch.float64, device="cpu")
-    drawn = torch.empty(rows, 1 if raced else count, dtype=torch.int64, device="cpu")
-    _build_kernel(buffer(sums), buffer(weights), size)
-    _row_draws_kernel(buffer(drawn), buffer(sums), buffer(weights), size, drawn.shape[1], key)
-    return race_rows(weights, drawn, count, race_key) if raced else drawn, sums[:, -1]
+    weights, (rows, size), epoch = widened(weights), weights.shape, int(counter) << 32 & MASK64
+    sums, totals = (torch.empty(shape, dtype=torch.float64, device="cpu") for shape in (rows * tree_size(size), rows))
+    drawn = torch.empty(rows, count if replacement else 1, dtype=torch.int64, device="cpu")
+    _build_kernel(buffer(sums), buffer(totals), buffer(weights), size)
+    _row_draws_kernel(buffer(drawn), buffer(sums), buffer(weights), size, drawn.shape[1], key, epoch)
+    return race_rows(weights, drawn, totals, count, race_key, epoch) if drawn.shape[1] < count else drawn, totals
 
 
 @helper

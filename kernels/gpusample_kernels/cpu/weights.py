@@ -5,7 +5,7 @@ from numba import uint64
 
 from ..spec import INFINITY, MASK64, SIGN, Summary
 from ._jit import Buffer, buffer, helper, kernel, load
-from ._lanes import Lanes, arange, as_bits, as_float, lane, minimum, where
+from ._lanes import Lanes, arange, as_bits, as_float, lane, minimum, total, where
 from .bits import word
 
 WIDTH = 16
@@ -42,15 +42,7 @@ def split_float(bits: Lanes) -> tuple[Lanes, Lanes]:
 
 
 @helper
-def total(x: Lanes) -> int:
-    result = uint64(0)
-    for i in range(WIDTH):
-        result += lane(x, i)
-    return result
-
-
-@helper
-def _least(x: Lanes) -> int:
+def least(x: Lanes) -> int:
     result = uint64(MASK64)
     for i in range(WIDTH):
         result = minimum(result, lane(x, i))
@@ -67,8 +59,13 @@ def _summary_kernel(weights: Buffer) -> tuple[int, int, int, int]:
         digest = digest + where(bits == 0, 0, word(bits, first + arange(WIDTH)))
         below_smallest = minimum(below_smallest, bits - 1)  # zero wraps round to the top
         not_largest = minimum(not_largest, bits ^ uint64(MASK64))
-    return total(positives), _least(below_smallest) + uint64(1), ~_least(not_largest), total(digest)
+    return total(positives), least(below_smallest) + uint64(1), ~least(not_largest), total(digest)
+
+
+def widened(weights: torch.Tensor) -> torch.Tensor:
+    """These kernels read no float of 16 bits."""
+    return weights.float() if weights.itemsize < 4 else weights
 
 
 def summarise(weights: torch.Tensor) -> Summary:
-    return Summary(*_summary_kernel(buffer(weights)))
+    return Summary(*_summary_kernel(buffer(weights := widened(weights))))

@@ -1,11 +1,13 @@
 """The kernels in Triton. Each is launched on the current stream of its tensors' device."""
 
-from .alias import alias_draws, alias_table
+from .alias import alias_draws, alias_table, few_draws
 from .mixture import mixture
-from .permutation import block, lookup, shuffle_rows, strided
+from .permutation import block, lookup, strided
+from .priorities import priority_draws, update_priorities
 from .race import race
 from .ranges import range_draws
-from .sums import priority_draws, row_draws, update_priorities
+from .rows import row_permutations, shuffle_rows, sized_permutations
+from .sums import row_draws
 from .weights import summarise
 from .windows import windows
 
@@ -13,13 +15,16 @@ __all__ = [
     "alias_draws",
     "alias_table",
     "block",
+    "few_draws",
     "lookup",
     "mixture",
     "priority_draws",
     "race",
     "range_draws",
     "row_draws",
+    "row_permutations",
     "shuffle_rows",
+    "sized_permutations",
     "strided",
     "summarise",
     "update_priorities",

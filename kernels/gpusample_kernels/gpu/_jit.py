@@ -1,6 +1,5 @@
 """Declares and launches Triton kernels."""
 
-import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -8,21 +7,48 @@ import torch
 import triton
 import triton.language as tl
 
+_compiled: dict[tuple[Any, ...], Any] = {}
+
 
 def kernel(function: Callable[..., None]) -> Any:
     """`triton.jit`, with no `tl.uint64` argument specialised: a new size, seed or position never recompiles.
 
-    The interpreter ignores annotations, so a kernel still casts each such argument with `u64`.
+    The parameters are the pointers, then those numbers, then the constants. The interpreter ignores annotations, so a
+    kernel still casts each number with `u64`.
     """
     scalars = [name for name, kind in function.__annotations__.items() if kind is tl.uint64]
-    return triton.jit(function, do_not_specialize=scalars)
+    jitted = triton.jit(function, do_not_specialize=scalars)
+    pointers = list(function.__annotations__).index(scalars[0])
+    jitted.scalar_places = pointers, pointers + len(scalars)
+    return jitted
 
 
-def launch(function: Any, programs: int, first: torch.Tensor, *arguments: Any, num_warps: int = 4) -> None:
-    """Run on the device of the first argument. A multiply and an add are never fused: that would change bits."""
-    if programs:
-        with torch.cuda.device(first.device) if first.is_cuda else contextlib.nullcontext():
-            function[(programs,)](first, *arguments, num_warps=num_warps, enable_fp_fusion=False)
+def launch(function: Any, programs: int, *arguments: Any, num_warps: int = 4) -> None:
+    """Run on the current stream of the first argument's device.
+
+    After a variant's first launch this calls the compiled kernel itself, which spares Triton a look at every argument.
+    A multiply and an add are never fused: that would change bits.
+    """
+    if not programs:
+        return
+    device = arguments[0].get_device()
+    if device >= 0 and device != torch.cuda.current_device():
+        with torch.cuda.device(device):
+            return launch(function, programs, *arguments, num_warps=num_warps)
+    first, last = function.scalar_places
+    variant = function.fn, device, num_warps, arguments[last:]
+    for tensor in arguments[:first]:
+        variant += (None,) if tensor is None else (tensor.dtype, tensor.data_ptr() % 16 == 0)
+    if (compiled := _compiled.get(variant)) is not None:
+        return compiled[programs, 1, 1](*arguments)
+    compiled = function[programs,](*arguments, num_warps=num_warps, enable_fp_fusion=False)  # None in the interpreter
+    if not torch.version.hip:  # there, a variant also depends on the tensors' sizes
+        _compiled[variant] = compiled
+
+
+def counter_parts(counter: int | torch.Tensor) -> tuple[torch.Tensor | None, int]:
+    """A pointer and a number for a kernel, which gives both to `read_counter`."""
+    return (None, counter) if isinstance(counter, int) else (counter, 0)
 
 
 def blocks(count: int, size: int) -> int:
@@ -40,10 +66,34 @@ def u32(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def read_counter(counter_ptr: tl.tensor, counter: tl.tensor) -> tl.tensor:
+    counter = u64(counter)
+    if counter_ptr is not None:
+        counter = u64(tl.load(counter_ptr))
+    return counter
+
+
+@triton.jit
+def bit_length(x: tl.tensor) -> tl.tensor:
+    """Of a uint64."""
+    length = tl.zeros(x.shape, tl.uint64)
+    for power in tl.static_range(5, -1, -1):
+        length = tl.where(x >> (length + (1 << power)) != 0, length + (1 << power), length)
+    return length + u64(x != 0)
+
+
+@triton.jit
 def share(count: tl.tensor, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """This program's first element, and how many it has."""
     first = u64(tl.program_id(0)) * BLOCK
     return first, tl.minimum(u64(count) - first, BLOCK).to(tl.int32)
+
+
+@triton.jit
+def share_of_row(count: tl.tensor, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """This program's row, and its first element of the `count` in that row."""
+    programs = ((u64(count) + (BLOCK - 1)) // BLOCK).to(tl.int32)
+    return (tl.program_id(0) // programs).to(tl.int64), (tl.program_id(0) % programs).to(tl.int64) * BLOCK
 
 
 @triton.jit
@@ -53,7 +103,16 @@ def lanes(size: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def as_stored(out_ptr: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    """0 to BLOCK - 1, with 16 bytes of `out` in each column. A thread gets whole columns, so `store` moves nothing."""
+    HEIGHT: tl.constexpr = 128 // out_ptr.dtype.element_ty.primitive_bitwidth
+    return tl.arange(0, HEIGHT)[:, None] + HEIGHT * tl.arange(0, BLOCK // HEIGHT)[None, :]
+
+
+@triton.jit
 def store(out_ptr: tl.tensor, first: tl.tensor, size: tl.tensor, values: tl.tensor, BLOCK: tl.constexpr) -> None:
+    if len(values.shape) == 2:
+        values = tl.reshape(tl.trans(values), [BLOCK])
     offsets = tl.arange(0, BLOCK)
     pointers = out_ptr + first.to(tl.int64) + offsets
     if size == BLOCK:  # without a mask, stores are 16 bytes wide

@@ -23,6 +23,7 @@ def word(key: tl.tensor, i: tl.tensor) -> tl.tensor:
 @triton.jit
 def philox(key: tl.tensor, position: tl.tensor, epoch: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Philox4x32-10, as two 64-bit words."""
+    epoch += tl.zeros_like(position)
     c0, c1, c2, c3 = tl.philox(key, u32(position), u32(position >> 32), u32(epoch), u32(epoch >> 32), 10)
     return u64(c0) | (u64(c1) << 32), u64(c2) | (u64(c3) << 32)
 

@@ -8,7 +8,7 @@ from .. import spec
 from ..spec import Network, Span
 from ._jit import blocks, column, kernel, launch, row_of, share, store, u64
 from .bits import divide, locate, search, word
-from .permutation import ALL_ONES, permute
+from .feistel import ALL_ONES, permute
 
 WINDOW_BITS = tl.constexpr(spec.WINDOW_BITS)
 

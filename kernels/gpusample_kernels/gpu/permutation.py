@@ -1,97 +1,39 @@
-"""Permutations: blocks, arbitrary positions, the inverse, and strided slices of indices or of a tensor's rows."""
+"""Permutations: blocks, arbitrary positions, the inverse, and strided slices."""
 
 import torch
-import triton
 import triton.language as tl
 
-from .. import spec
-from ..spec import MASK64, Network, Slice, Span
-from ._jit import blocks, kernel, lanes, launch, share, store, u32, u64
+from ..spec import MASK64, Counter, Network, Slice, Span, round_keys
+from ._jit import as_stored, blocks, kernel, lanes, launch, read_counter, share, store, u32, u64
 from .bits import divide, locate, word
+from .feistel import permute
 
-ROUND_A = tl.constexpr(spec.ROUND_A)
-ROUND_B = tl.constexpr(spec.ROUND_B)
-LEAST_PAIRS = tl.constexpr(spec.LEAST_PAIRS)
-ALL_ONES = tl.constexpr(MASK64)
-
-# Chosen by instruction counts and spills, not on a GPU. `block` gives a thread 16 indices, to spread the cost of the
-# round keys. The others get 4: at 8, `strided` and `shuffle_rows` spill.
+# Chosen by instruction counts and spills, not on a GPU. `block` gives a thread 16 indices, to spread the cost of its
+# arguments. The others get 4: at 8, `strided` spills.
 BLOCK = 512
-
-
-@triton.jit
-def _hash(x: tl.tensor, key: tl.tensor) -> tl.tensor:
-    h = x * tl.full([], ROUND_A, tl.uint32) + key
-    return (h ^ (h >> 15)) * tl.full([], ROUND_B, tl.uint32)
-
-
-@triton.jit
-def _pair(
-    low: tl.tensor, high: tl.tensor, net: tl.tuple, tweak: tl.tensor, pair: tl.tensor, INVERSE: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """Two rounds: one moves `high`, the other `low`."""
-    _, key, low_bits, rows, pairs = net
-    mask, shift, rows = u32((tl.full([], 1, tl.uint64) << u64(low_bits)) - 1), 32 - u32(low_bits), u32(rows)
-    stream = u64(key) ^ tl.full([], ALL_ONES, tl.uint64)
-    if INVERSE:
-        keys = word(stream, u64(pairs) - 1 - pair) ^ tweak
-        low = (low - (_hash(high, u32(keys >> 32)) >> shift)) & mask
-        high = high - tl.umulhi(_hash(low, u32(keys)), rows)
-        high = tl.minimum(high, high + rows)
-    else:
-        keys = word(stream, pair) ^ tweak
-        high = high + tl.umulhi(_hash(low, u32(keys)), rows)
-        high = tl.minimum(high, high - rows)
-        low = (low + (_hash(high, u32(keys >> 32)) >> shift)) & mask
-    return low, high
-
-
-@triton.jit
-def _rounds(x: tl.tensor, net: tl.tuple, tweak: tl.tensor, INVERSE: tl.constexpr) -> tl.tensor:
-    """Once through the network. Its fields may have a value for each lane, its key aside."""
-    _, _, low_bits, _, pairs = net
-    columns, pairs = tl.full([], 1, tl.uint64) << u64(low_bits), u64(pairs)
-    low, high = u32(x) & u32(columns - 1), u32(x >> u64(low_bits))
-    for fixed in tl.static_range(LEAST_PAIRS):
-        low, high = _pair(low, high, net, tweak, tl.full([], fixed, tl.uint64), INVERSE)
-    most = pairs
-    if len(pairs.shape) > 0:
-        most = tl.max(pairs)
-    pair = tl.full([], LEAST_PAIRS, tl.uint64)
-    while pair < most:
-        new_low, new_high = _pair(low, high, net, tweak, pair, INVERSE)
-        low, high = tl.where(pair < pairs, new_low, low), tl.where(pair < pairs, new_high, high)
-        pair += 1
-    return u64(high) * columns + u64(low)
-
-
-@triton.jit
-def permute(x: tl.tensor, net: tl.tuple, tweak: tl.tensor, INVERSE: tl.constexpr = False) -> tl.tensor:
-    """Go through the network until the result is below its size, as every x must be."""
-    size = u64(net[0])
-    x = _rounds(x, net, tweak, INVERSE)
-    while tl.max((x >= size).to(tl.int32)) > 0:
-        x = tl.where(x >= size, _rounds(x, net, tweak, INVERSE), x)
-    return x
 
 
 @kernel
 def _block_kernel(
-    out_ptr: tl.tensor, count: tl.uint64,
+    out_ptr: tl.tensor, counter_ptr: tl.tensor, counter: tl.uint64, count: tl.uint64, start: tl.uint64, step: tl.uint64,
     size: tl.uint64, key: tl.uint64, low_bits: tl.uint64, rows: tl.uint64, pairs: tl.uint64,
-    pass_: tl.uint64, start: tl.uint64, step: tl.uint64, BLOCK: tl.constexpr,
+    k0: tl.uint64, k1: tl.uint64, k2: tl.uint64, k3: tl.uint64, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    first, mine = share(count, BLOCK)
-    x = (u64(start) + first * u64(step)) + lanes(mine, BLOCK) * u64(step)
-    x = permute(x, (size, key, low_bits, rows, pairs), word(u64(key), u64(pass_)))
-    store(out_ptr, first, mine, x, BLOCK)
+    (first, mine), offsets = share(count, BLOCK), as_stored(out_ptr, BLOCK)
+    net, tweak = (size, key, low_bits, rows, pairs, k0, k1, k2, k3), word(u64(key), read_counter(counter_ptr, counter))
+    place = u64(start) + first * u64(step)
+    if (u64(size) >> 31 == 0) & (mine == BLOCK):
+        store(out_ptr, first, mine, permute(u32(place) + u32(offsets) * u32(step), net, tweak), BLOCK)
+    else:
+        x = place + u64(u32(tl.minimum(offsets, mine - 1))) * u64(step)  # as `lanes` does
+        store(out_ptr, first, mine, permute(x, net, tweak), BLOCK)
 
 
-def block(out: torch.Tensor, net: Network, pass_: int, start: int, step: int) -> None:
-    """out[i] = the index at position start + i * step of one pass. `step` may be negative."""
-    warps = 1 if out.data_ptr() % 16 else 2  # two take 7% fewer instructions, but spill without 16-byte stores
-    arguments = len(out), *net, pass_, start, step & MASK64, warps * BLOCK
-    launch(_block_kernel, blocks(len(out), warps * BLOCK), out, *arguments, num_warps=warps)
+def block(out: torch.Tensor, net: Network, counter: Counter, start: int, step: int) -> None:
+    """out[i] = the index at position start + i * step of pass `counter`. `step` may be negative."""
+    count, parts = out.shape[0], (None, counter) if type(counter) is int else (counter, 0)  # as `counter_parts`
+    arguments = count, start, step & MASK64, *net, *round_keys(net.key), BLOCK
+    launch(_block_kernel, -(-count // BLOCK), out, *parts, *arguments, num_warps=1)
 
 
 @kernel
@@ -142,30 +84,3 @@ def strided(
 ) -> None:
     """The strided-slice shuffle that `Slice` describes, at each place of the span."""
     launch(_strided_kernel, blocks(len(out), BLOCK), out, positions, len(out), *span, *cut, *inner, *outer, BLOCK)
-
-
-@kernel
-def _rows_kernel(
-    out_ptr: tl.tensor, rows_ptr: tl.tensor, count: tl.uint64, width: tl.uint64, stride: tl.uint64,
-    size: tl.uint64, key: tl.uint64, low_bits: tl.uint64, rows: tl.uint64, pairs: tl.uint64,
-    start: tl.uint64, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-) -> None:  # fmt: skip
-    first, mine = share(count, ROWS)
-    places = first + lanes(mine, ROWS)
-    x = permute(u64(start) + places, (size, key, low_bits, rows, pairs), word(u64(key), tl.zeros([], tl.uint64)))
-    sources = rows_ptr + (x * u64(stride)).to(tl.int64)[:, None]
-    targets = out_ptr + (places * u64(width)).to(tl.int64)[:, None]
-    done = tl.zeros([], tl.int64)
-    while done < width.to(tl.int64):
-        columns = done + tl.arange(0, COLUMNS)[None, :]
-        mask = (tl.arange(0, ROWS)[:, None] < mine) & (columns < width.to(tl.int64))
-        tl.store(targets + columns, tl.load(sources + columns, mask=mask), mask=mask)
-        done += COLUMNS
-
-
-def shuffle_rows(out: torch.Tensor, rows: torch.Tensor, net: Network, start: int) -> None:
-    """out[i] = rows[the index at position start + i]. Both are integer matrices whose rows are contiguous."""
-    width = rows.shape[1]
-    columns = spec.tile_columns(width)
-    tile = BLOCK // columns
-    launch(_rows_kernel, blocks(len(out), tile), out, rows, len(out), width, rows.stride(0), *net, start, tile, columns)

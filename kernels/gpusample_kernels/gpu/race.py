@@ -1,25 +1,42 @@
-"""Weighted draws without replacement: every item gets a key, and the smallest keys win."""
+"""Weighted draws without replacement: every item gets a key, and the smallest keys win. Nothing waits.
+
+For k winners among many, a row is dealt into groups of `DEPTH` items, and most items get only a cheap lower bound:
+
+1. Each group gives the least bound of its items, and the true key of the item that has it.
+2. The k-th least of those keys is a limit that at least k items meet.
+3. A group whose bound is within the limit gets all its true keys, and those within the limit survive.
+4. A survivor's place is the number of survivors that beat it.
+"""
+
+import math
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 
 from .. import spec
-from ..spec import SAMPLE_STRIDE, Summary, cutoff_rank
-from ._jit import blocks, kernel, lanes, launch, share, store, u64
+from ..spec import Counter, Summary, Verdict
+from ._jit import blocks, counter_parts, kernel, lanes, launch, read_counter, share, share_of_row, store, u32, u64
 from .bits import divide, philox
-from .weights import load_weights, split_float
+from .weights import is_bad, load_bits, split_float, widened
 
 FRACTION = tl.constexpr(spec.FRACTION)
 ONE = tl.constexpr(spec.ONE)
 SQRT_HALF = tl.constexpr(spec.SQRT_HALF)
 LN2 = tl.constexpr(spec.LN2)
 LOG_TERMS = tl.constexpr(spec.LOG_TERMS)
-NEVER = tl.constexpr(2**63 - 1)  # the key of a zero weight
+
+# The keys of a bad weight, of a row's first draw, which the sum tree has made, and of a zero weight.
+BAD, TAKEN, NEVER = map(tl.constexpr, (-1, 0, 2**63 - 1))
+
+# A score is a logarithm in units of 2^-20 octaves, and a key in units of 2^-51. This makes a bound of a score. Reading
+# a float's bits as its logarithm errs by up to 0.0861 octaves, and 3/16 is more than twice that.
+SCORE_TO_BOUND = tl.constexpr(((1995 + 1023 - 127 - 32) << 51) - (3 << 47))
 
 BLOCK = 512
-MOST_KEYS = 2**26  # of a matrix that are held at once
-FEW = 8  # winners that are picked one by one, where more are sorted
+DEPTH = tl.constexpr(32)
+MOST_KEYS = 2**26  # of a matrix that there is room for at once
 
 
 @triton.jit
@@ -38,61 +55,167 @@ def _exponential(bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _keys(weights: tl.tensor, key: tl.tensor, items: tl.tensor, epochs: tl.tensor) -> tl.tensor:
+def _keys(
+    weights_ptr: tl.tensor, items: tl.tensor, size: tl.tensor, key: tl.tensor, epoch: tl.tensor, taken: tl.tensor
+) -> tl.tensor:
     """exponential / weight, as a float with one more bit of exponent, read as an integer."""
+    weights = widened(load_bits(weights_ptr + items.to(tl.int64), items < u32(size)))
     mantissa, exponent = split_float(weights)
-    bits, _ = philox(u64(key), items, epochs)
-    quotient = _exponential(bits) / tl.maximum(mantissa.to(tl.int64), 1).to(tl.float64)
+    divisor = tl.maximum(mantissa.to(tl.int64), 1).to(tl.float64)
+    quotient = _exponential(philox(u64(key), u64(items), epoch)[0]) / divisor
     keys = (quotient.to(tl.int64, bitcast=True) >> 1) + ((2047 - exponent.to(tl.int64)) << 51)
-    return tl.where(weights == 0, NEVER, keys)
+    return tl.where(is_bad(weights), BAD, tl.where(weights == 0, NEVER, tl.where(items == taken, TAKEN, keys)))
+
+
+@triton.jit
+def _score(weights: tl.tensor, items: tl.tensor, key: tl.tensor, epoch: tl.tensor) -> tl.tensor:
+    """The logarithm of (1 - u) / weight, roughly, with no float64. It bounds the key because -ln u >= 1 - u."""
+    rest = ~u32(philox(u64(key), u64(items), epoch)[0] >> 32)
+    level = u32(weights >> 32) if weights.dtype == tl.uint64 else (weights >> 3) + ((1023 - 127) << 20)
+    return ((rest.to(tl.float32).to(tl.uint32, bitcast=True) >> 3) - level).to(tl.int32)
+
+
+@triton.jit
+def _row(row: tl.tensor, firsts_ptr: tl.tensor, counter: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The epoch of a row's race, and the item that it has already drawn. A vector has none."""
+    taken = tl.full([], 2**32 - 1, tl.uint32)
+    if firsts_ptr is not None:
+        counter, taken = (counter << 32) + u64(row), u32(tl.load(firsts_ptr + row.to(tl.int64)))
+    return counter, taken
+
+
+@kernel
+def _groups_kernel(
+    keys_ptr: tl.tensor, bounds_ptr: tl.tensor, found_ptr: tl.tensor,
+    weights_ptr: tl.tensor, firsts_ptr: tl.tensor, counter_ptr: tl.tensor,
+    counter: tl.uint64, top: tl.uint64, size: tl.uint64, key: tl.uint64, groups: tl.uint64, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """Item i is in group i mod `groups`, so a thread has a group to itself and neighbours load neighbours."""
+    row, first = share_of_row(groups, BLOCK)
+    epoch, taken = _row(row + top.to(tl.int64), firsts_ptr, read_counter(counter_ptr, counter))
+    weights_ptr += (row + top.to(tl.int64)) * size.to(tl.int64)
+    group = u32(first) + u32(tl.arange(0, BLOCK))
+    least, largest = tl.full([BLOCK], 2**31 - 1, tl.int32), load_bits(weights_ptr + group.to(tl.int64), False)
+    for layer in tl.range(DEPTH, loop_unroll_factor=4):
+        items = group + layer * u32(groups)
+        weights = load_bits(weights_ptr + items.to(tl.int64), items < u32(size))
+        least = tl.minimum(least, (_score(weights, items, key, epoch) & -DEPTH) | layer)
+        largest = tl.maximum(largest, weights)
+    keys = _keys(weights_ptr, group + u32(least & (DEPTH - 1)) * u32(groups), size, key, epoch, taken)
+    bounds = tl.where(largest == 0, NEVER, (least.to(tl.int64) << 31) + SCORE_TO_BOUND)
+    if firsts_ptr is not None:
+        holds_it = group == taken % u32(groups)
+        keys, bounds = tl.where(holds_it, TAKEN, keys), tl.where(holds_it, TAKEN, bounds)
+    places = row * groups.to(tl.int64) + group.to(tl.int64)
+    tl.store(keys_ptr + places, tl.where(is_bad(largest), BAD, keys), group < u32(groups))
+    tl.store(bounds_ptr + places, bounds, group < u32(groups))
+    tl.store(found_ptr + row, 0, first == 0)
+
+
+@kernel
+def _survivors_kernel(
+    keys_ptr: tl.tensor, items_ptr: tl.tensor, found_ptr: tl.tensor, best_ptr: tl.tensor, bounds_ptr: tl.tensor,
+    weights_ptr: tl.tensor, firsts_ptr: tl.tensor, counter_ptr: tl.tensor,
+    counter: tl.uint64, top: tl.uint64, size: tl.uint64, key: tl.uint64, groups: tl.uint64, count: tl.uint64,
+) -> None:  # fmt: skip
+    """One warp looks at `DEPTH` groups, and takes those that may hold a winner in turn. A bad row has no survivor."""
+    row, first = share_of_row(groups, DEPTH)
+    epoch, taken = _row(row + top.to(tl.int64), firsts_ptr, read_counter(counter_ptr, counter))
+    weights_ptr += (row + top.to(tl.int64)) * size.to(tl.int64)
+    best_ptr, numbers = best_ptr + row * count.to(tl.int64), tl.arange(0, DEPTH)
+    limit = tl.minimum(tl.load(best_ptr + count.to(tl.int64) - 1), NEVER - 1)
+    bounds_ptr += row * groups.to(tl.int64) + first
+    bounds = tl.load(bounds_ptr + numbers, first + numbers < groups.to(tl.int64), NEVER)
+    waiting = tl.where((bounds <= limit) & (tl.load(best_ptr) != BAD), numbers, DEPTH)
+    number = tl.min(waiting)
+    while number < DEPTH:
+        items = u32(first + number) + u32(numbers) * u32(groups)
+        keys = _keys(weights_ptr, items, size, key, epoch, taken)
+        places = row * size.to(tl.int64) + tl.atomic_add(found_ptr + row + 0 * numbers, 1, keys <= limit, sem="relaxed")
+        tl.store(keys_ptr + places, keys, keys <= limit)
+        tl.store(items_ptr + places, items, keys <= limit)
+        number = tl.min(tl.where(waiting > number, waiting, DEPTH))
+
+
+@kernel
+def _places_kernel(
+    out_ptr: tl.tensor, verdict_ptr: tl.tensor, keys_ptr: tl.tensor, items_ptr: tl.tensor, found_ptr: tl.tensor,
+    size: tl.uint64, count: tl.uint64, spread: tl.uint64, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    row, first = share_of_row(spread, BLOCK)
+    keys_ptr, items_ptr = keys_ptr + row * size.to(tl.int64), items_ptr + row * size.to(tl.int64)
+    found = tl.load(found_ptr + row)
+    tl.store(verdict_ptr + row, found >= count.to(tl.int64), first == 0)
+    while first < found:
+        own = tl.minimum(first + tl.arange(0, BLOCK), found - 1)
+        keys, items = tl.load(keys_ptr + own), tl.load(items_ptr + own)
+        done, beaten = tl.zeros([], tl.int64), tl.zeros([BLOCK, 32], tl.int32)
+        while done < found:
+            others = done + tl.arange(0, 32)[None, :]
+            earlier = tl.load(items_ptr + others, others < found, 0) < items[:, None]
+            beaten += (tl.load(keys_ptr + others, others < found, NEVER) < keys[:, None] + earlier).to(tl.int32)
+            done += 32
+        places = tl.sum(beaten, 1)
+        tl.store(out_ptr + row * count.to(tl.int64) + places, items, places < count.to(tl.int64))
+        first += spread.to(tl.int64)
+
+
+def _by_bounds(rows: int, size: int, count: int, source: tuple[Any, ...]) -> tuple[torch.Tensor, torch.Tensor]:
+    new, groups = source[0].new_empty, -(-size // DEPTH.value) | 1  # odd, so that periodic weights spread over them
+    leaders, bounds = new(rows, groups, dtype=torch.int64), new(rows, groups, dtype=torch.int64)
+    found = new(rows, dtype=torch.int64)
+    launch(_groups_kernel, rows * blocks(groups, 128), leaders, bounds, found, *source, groups, 128)
+    best = leaders.topk(count, largest=False).values
+    keys, items = new(rows, size, dtype=torch.int64), new(rows, size, dtype=torch.int32)  # room for all: few are used
+    survivors, programs = (keys, items, found), rows * blocks(groups, DEPTH.value)
+    launch(_survivors_kernel, programs, *survivors, best, bounds, *source, groups, count, num_warps=1)
+    out, verdict, programs = new(rows, count, dtype=torch.int64), new(rows, dtype=torch.bool), count // 7 + 1
+    launch(_places_kernel, rows * programs, out, verdict, *survivors, size, count, 8 * programs, 8, num_warps=1)
+    return out, verdict
 
 
 @kernel
 def _keys_kernel(
-    keys_ptr: tl.tensor, weights_ptr: tl.tensor, count: tl.uint64, key: tl.uint64, epoch: tl.uint64, BLOCK: tl.constexpr
-) -> None:
-    first, mine = share(count, BLOCK)
-    weights, items = load_weights(weights_ptr, first, mine, BLOCK), first + u64(tl.arange(0, BLOCK))
-    store(keys_ptr, first, mine, _keys(weights, key, items, tl.zeros_like(items) + u64(epoch)), BLOCK)
-
-
-def race(weights: torch.Tensor, summary: Summary, key: int, epoch: int, winners: int) -> torch.Tensor:
-    """The first `winners` items, in order. There are at least that many positive weights."""
-    keys = torch.empty_like(weights, dtype=torch.int64)
-    launch(_keys_kernel, blocks(len(keys), BLOCK), keys, weights, len(keys), key, epoch, BLOCK)
-    rank = cutoff_rank(winners)
-    if 2 * rank * SAMPLE_STRIDE < len(keys):  # a filter pays only where it drops most items
-        survivors = (keys <= keys[::SAMPLE_STRIDE].sort().values[rank]).nonzero().view(-1)
-        if len(survivors) >= winners:
-            return survivors[keys[survivors].argsort(stable=True)[:winners]]
-    order = keys.argsort(stable=True)
-    return order if winners == len(order) else order[:winners].clone()
-
-
-@kernel
-def _row_keys_kernel(
-    keys_ptr: tl.tensor, weights_ptr: tl.tensor, firsts_ptr: tl.tensor,
-    count: tl.uint64, start: tl.uint64, size: tl.uint64, key: tl.uint64, BLOCK: tl.constexpr,
+    keys_ptr: tl.tensor, weights_ptr: tl.tensor, firsts_ptr: tl.tensor, counter_ptr: tl.tensor,
+    counter: tl.uint64, top: tl.uint64, size: tl.uint64, key: tl.uint64, count: tl.uint64, width: tl.uint64,
+    BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     first, mine = share(count, BLOCK)
-    rows, items = divide(u64(start) + first + lanes(mine, BLOCK), u64(size))
-    keys = _keys(load_weights(weights_ptr, u64(start) + first, mine, BLOCK), key, items, rows)
-    store(keys_ptr, first, mine, tl.where(items == u64(tl.load(firsts_ptr + rows.to(tl.int64))), -1, keys), BLOCK)
+    rows, items = divide(first + lanes(mine, BLOCK), u64(width))
+    epochs, taken = _row(rows + u64(top), firsts_ptr, read_counter(counter_ptr, counter))
+    weights_ptr += ((rows + u64(top)) * u64(size)).to(tl.int64)
+    store(keys_ptr, first, mine, _keys(weights_ptr, u32(items), size, key, epochs, taken), BLOCK)
 
 
-def race_rows(weights: torch.Tensor, firsts: torch.Tensor, count: int, key: int) -> torch.Tensor:
-    """For each row, its item in `firsts` and then the winners among the others. One with too few ends in -1."""
-    out, size = torch.empty(len(weights), count, dtype=torch.int64, device=weights.device), weights.shape[1]
-    for top in range(0, len(out), step := max(1, MOST_KEYS // size)):
-        part = out[top : top + step]
-        keys = torch.empty(len(part), size, dtype=torch.int64, device=out.device)
-        arguments = keys.numel(), top * size, size, key, BLOCK
-        launch(_row_keys_kernel, blocks(keys.numel(), BLOCK), keys, weights, firsts, *arguments)
-        if count > FEW:  # topk would be quicker, and leaves the order of ties open
-            keys, order = keys.sort(stable=True)
-            last, part[:] = keys[:, count - 1], order[:, :count]
-        for column in range(count if count <= FEW else 0):
-            last, part[:, column] = keys.min(1)
-            keys.scatter_(1, part[:, column, None], NEVER.value)
-        part[:, -1].masked_fill_(last == NEVER.value, -1)
-    return out
+def _by_sorting(rows: int, size: int, count: int, source: tuple[Any, ...]) -> tuple[torch.Tensor, torch.Tensor]:
+    """Every item gets its key. The winners lie in the `count` runs of items that have the least, which are sorted."""
+    run = math.isqrt(size // count) if size >= 2**16 and size >= 16 * count else 1
+    keys = source[0].new_empty(rows, blocks(size, run) * run, dtype=torch.int64)
+    launch(_keys_kernel, blocks(keys.numel(), BLOCK), keys, *source, keys.numel(), keys.shape[1], BLOCK)
+    if run > 1:
+        runs = keys.view(rows, -1, run).amin(2).argsort(stable=True)[:, :count].sort().values
+        items = (run * runs[:, :, None] + torch.arange(run, device=keys.device)).flatten(1)
+        keys = keys.gather(1, items)
+    keys, order = keys.sort(stable=True)  # topk would leave the order of ties open
+    out = items.gather(1, order[:, :count]) if run > 1 else order if count == size else order[:, :count].clone()
+    return out, (keys[:, 0] != BAD.value) & (keys[:, count - 1] != NEVER.value)
+
+
+def race_rows(
+    weights: torch.Tensor, firsts: torch.Tensor | None, count: int, key: int, counter: Counter
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """For each row, its item in `firsts` and then the winners among the others; and whether the row was good."""
+    rows, size = weights.shape
+    # Bounds pay while they spare most groups, and placing survivors takes time that grows as their square.
+    method = _by_bounds if 4 * count * DEPTH.value <= size and count * count <= 32 * size else _by_sorting
+    step, shared = max(1, MOST_KEYS // size), (weights, firsts, *counter_parts(counter))
+    parts = [method(min(step, rows - top), size, count, (*shared, top, size, key)) for top in range(0, rows, step)]
+    return parts[0] if step >= rows else (torch.cat([x[0] for x in parts]), torch.cat([x[1] for x in parts]))
+
+
+def race(
+    weights: torch.Tensor, count: int, key: int, counter: Counter, summary: Summary | None = None
+) -> tuple[torch.Tensor, Verdict]:
+    """The first `count` items of epoch `counter`, of which there is at least one. Only the CPU gains by a summary."""
+    out, verdict = race_rows(weights[None], None, count, key, counter)
+    return out[0], verdict[0]

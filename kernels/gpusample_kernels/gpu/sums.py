@@ -1,72 +1,113 @@
-"""Sum trees: draws from each row of a matrix of weights, and from priorities that change. `spec` has their layout."""
+"""Sum trees, and draws from each row of a matrix of weights. `spec` has their layout.
+
+A row's tree leaves out the lowest level of sums, which is most of its memory. A draw adds up those that it needs.
+"""
+
+import itertools
 
 import torch
 import triton
 import triton.language as tl
 
 from .. import spec
-from ..spec import level_sizes
-from ._jit import blocks, kernel, lanes, launch, share, store, u64
+from ..spec import Counter, level_sizes
+from ._jit import blocks, counter_parts, kernel, lanes, launch, read_counter, share, share_of_row, u64
 from .bits import divide, philox
 from .race import race_rows
-from .weights import load_weights
+from .weights import load_floats
 
 FANOUT = tl.constexpr(spec.FANOUT)
 FANOUT_BITS = tl.constexpr(spec.FANOUT_BITS)
 NAN = tl.constexpr(spec.NAN)
-LARGEST_PRIORITY = tl.constexpr(spec.LARGEST_PRIORITY)
-BAD_INDEX = tl.constexpr(spec.BAD_INDEX)
-BAD_PRIORITY = tl.constexpr(spec.BAD_PRIORITY)
-NO_PRIORITY = tl.constexpr(spec.NO_PRIORITY)
 
 BLOCK = 128  # one for each thread: the work is a chain of loads
-UPDATE_BLOCK = 256
+TILE = 2048  # weights of one row, for one warp
 
 
 @triton.jit
-def _nodes(size: tl.tensor, level: tl.tensor) -> tl.tensor:
+def nodes_at(size: tl.tensor, level: tl.tensor) -> tl.tensor:
     """At that height above `size` leaves."""
     return ((size - 1) >> (FANOUT_BITS * level)) + 1
 
 
 @triton.jit
-def _children(values_ptr: tl.tensor, parent: tl.tensor, count: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Where a node's children start, and how many nodes their level has from there on."""
-    return values_ptr + parent * FANOUT, (count - parent * FANOUT).to(tl.int32)
+def _nan_unless(good: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """A negative weight makes its sum NaN, which then spoils the root too."""
+    return tl.where(good, total, tl.full([], NAN, tl.int64).to(tl.float64, bitcast=True))
 
 
 @triton.jit
-def _sum_of(values_ptr: tl.tensor, parent: tl.tensor, count: tl.tensor) -> tl.tensor:
-    """NaN if any child is negative, which then spoils the root too."""
-    children_ptr, left = _children(values_ptr, parent, count)
-    total, nan = tl.zeros(parent.shape, tl.float64), tl.full([], NAN, tl.int64).to(tl.float64, bitcast=True)
-    for number in tl.static_range(FANOUT):
-        value = tl.load(children_ptr + number, mask=number < left, other=0.0).to(tl.float64)
-        total += tl.where(value < 0, nan, value)
+def value_of(values_ptr: tl.tensor, count: tl.tensor, node: tl.tensor, HEIGHT: tl.constexpr) -> tl.tensor:
+    """That of a node HEIGHT levels above `count` stored values."""
+    first = node << (FANOUT_BITS * HEIGHT)
+    return _value(values_ptr + first, (count - first).to(tl.int32), 0, HEIGHT)
+
+
+@triton.jit
+def _value(first_ptr: tl.tensor, left: tl.tensor, NUMBER: tl.constexpr, HEIGHT: tl.constexpr) -> tl.tensor:
+    """The same for the NUMBER-th node over the `left` values from `first_ptr` on."""
+    if HEIGHT == 0:
+        value = load_floats(first_ptr + NUMBER, left > NUMBER)
+        total = _nan_unless(value >= 0, value.to(tl.float64))
+    else:
+        total = _value(first_ptr, left, NUMBER * FANOUT, HEIGHT - 1)
+        for child in tl.static_range(1, FANOUT):
+            total += _value(first_ptr, left, NUMBER * FANOUT + child, HEIGHT - 1)
     return total
 
 
 @kernel
 def _level_kernel(
-    sums_ptr: tl.tensor, children_ptr: tl.tensor, count: tl.uint64, width: tl.uint64, place: tl.uint64,
-    stride: tl.uint64, start: tl.uint64, children: tl.uint64, BLOCK: tl.constexpr,
+    sums_ptr: tl.tensor, values_ptr: tl.tensor, count: tl.uint64, width: tl.uint64, place: tl.uint64,
+    stride: tl.uint64, start: tl.uint64, values: tl.uint64, HEIGHT: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One level of every row's tree. A row's `children` are `stride` after the last row's, from `start` on."""
+    """One level of every row's tree. A row's `values` are `stride` after the last row's, from `start` on."""
     first, mine = share(count, BLOCK)
-    rows, parent = divide(first + lanes(mine, BLOCK), (u64(children) + (FANOUT - 1)) >> FANOUT_BITS)
-    below_ptr = children_ptr + (rows * u64(stride) + u64(start)).to(tl.int64)
-    total = _sum_of(below_ptr, parent.to(tl.int64), children.to(tl.int64))
-    tl.store(sums_ptr + (rows * u64(width) + u64(place) + parent).to(tl.int64), total, mask=tl.arange(0, BLOCK) < mine)
+    rows, node = divide(first + lanes(mine, BLOCK), nodes_at(u64(values), HEIGHT))
+    below_ptr = values_ptr + (rows * u64(stride) + u64(start)).to(tl.int64)
+    total = value_of(below_ptr, values.to(tl.int64), node.to(tl.int64), HEIGHT)
+    tl.store(sums_ptr + (rows * u64(width) + u64(place) + node).to(tl.int64), total, mask=tl.arange(0, BLOCK) < mine)
+
+
+@triton.jit
+def _fold(values: tl.tensor) -> tl.tensor:
+    """The sums of each eight, from left to right. `tl.sum` would choose its own order."""
+    even, odd = tl.split(tl.reshape(values, [values.shape[0] // FANOUT, 2, 2, 2]))
+    (a, c), (b, d) = tl.split(even), tl.split(odd)
+    (v0, v4), (v1, v5), (v2, v6), (v3, v7) = tl.split(a), tl.split(b), tl.split(c), tl.split(d)
+    return v0.to(tl.float64) + v1 + v2 + v3 + v4 + v5 + v6 + v7
+
+
+@triton.jit
+def _two_levels(weights: tl.tensor) -> tl.tensor:
+    return _nan_unless(~(tl.min(weights) < 0), _fold(_fold(weights)))
+
+
+@kernel
+def _tiles_kernel(
+    sums_ptr: tl.tensor, weights_ptr: tl.tensor, width: tl.uint64, size: tl.uint64, TILE: tl.constexpr
+) -> None:
+    """The second level of long rows, from loads in which neighbouring threads have neighbouring weights."""
+    (row, first), offsets = share_of_row(size, TILE), tl.arange(0, TILE)
+    start, left = row * size.to(tl.int64) + first, (size.to(tl.int64) - first).to(tl.int32)
+    if (start % 8 == 0) & (left >= TILE):  # loads of 16 bytes
+        sums = _two_levels(load_floats(weights_ptr + start // 8 * 8 + offsets, True))
+    else:
+        sums = _two_levels(load_floats(weights_ptr + start + offsets, offsets < left))
+    nodes = tl.arange(0, TILE // 64)
+    tl.store(sums_ptr + row * width.to(tl.int64) + first // 64 + nodes, sums, 64 * nodes < left)
 
 
 @triton.jit
 def _step(
-    values_ptr: tl.tensor, count: tl.tensor, node: tl.tensor, target: tl.tensor, scale: tl.tensor
+    values_ptr: tl.tensor, count: tl.tensor, node: tl.tensor, target: tl.tensor, scale: tl.tensor, HEIGHT: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    children_ptr, left = _children(values_ptr, node, count)
+    """To a child, which is HEIGHT levels above `count` stored values."""
+    first = node << (FANOUT_BITS * (HEIGHT + 1))
+    first_ptr, left = values_ptr + first, (count - first).to(tl.int32)
     child, running, before = tl.zeros_like(left), tl.zeros_like(target), tl.zeros_like(target)
     for number in tl.static_range(FANOUT):
-        value = tl.load(children_ptr + number, mask=number < left, other=0.0).to(tl.float64)
+        value = _value(first_ptr, left, number, HEIGHT)
         chosen = (value > 0) & (running <= target)
         child, before = tl.where(chosen, number, child), tl.where(chosen, running, before)
         running += value * scale
@@ -74,140 +115,74 @@ def _step(
 
 
 @triton.jit
-def _descend(
-    root_ptr: tl.tensor, leaves_ptr: tl.tensor, size: tl.tensor, height: tl.tensor, bits: tl.tensor
+def descend(
+    root_ptr: tl.tensor, leaves_ptr: tl.tensor, size: tl.tensor, height: tl.tensor, bits: tl.tensor, GAP: tl.constexpr
 ) -> tl.tensor:
+    """To a leaf. The lowest GAP levels of sums are not stored."""
     total, one = tl.load(root_ptr), tl.full([], 1.0, tl.float64)
     scale = tl.where(total < tl.full([], 2.0**-500, tl.float64), tl.full([], 2.0**500, tl.float64), one)
     target = (bits >> 12).to(tl.float64) * tl.full([], 2.0**-52, tl.float64) * (total * scale)
     node, level, back = tl.zeros(bits.shape, tl.int64), height.to(tl.int64) - 1, tl.zeros([], tl.int64)
-    while level > 0:
-        count = _nodes(size.to(tl.int64), level)
+    while level > GAP:
+        count = nodes_at(size.to(tl.int64), level)
         back += count
-        node, target = _step(root_ptr - back, count, node, target, scale)
+        node, target = _step(root_ptr - back, count, node, target, scale, 0)
         level -= 1
-    return _step(leaves_ptr, size.to(tl.int64), node, target, scale)[0]
+    for above in tl.static_range(GAP, -1, -1):
+        node, target = _step(leaves_ptr, size.to(tl.int64), node, target, scale, above)
+    return node
 
 
 @kernel
 def _row_draws_kernel(
-    out_ptr: tl.tensor, sums_ptr: tl.tensor, weights_ptr: tl.tensor, total: tl.uint64, count: tl.uint64,
-    size: tl.uint64, width: tl.uint64, height: tl.uint64, key: tl.uint64, BLOCK: tl.constexpr,
+    out_ptr: tl.tensor, totals_ptr: tl.tensor, sums_ptr: tl.tensor, weights_ptr: tl.tensor, counter_ptr: tl.tensor,
+    counter: tl.uint64, total: tl.uint64, count: tl.uint64, each: tl.uint64, size: tl.uint64, width: tl.uint64,
+    built: tl.uint64, height: tl.uint64, key: tl.uint64, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    first, mine = share(total, BLOCK)
-    rows, number = divide(first + lanes(mine, BLOCK), u64(count))
+    """A program makes `each` draws. If the trees are not `built` to their height, it has one row, and finishes that."""
+    level, level_ptr = built.to(tl.int64), sums_ptr + tl.program_id(0).to(tl.int64) * width.to(tl.int64)
+    while level < height.to(tl.int64):
+        below, node = nodes_at(size.to(tl.int64), level), tl.arange(0, BLOCK).to(tl.int64)
+        done = tl.zeros([], tl.int64)
+        while done * FANOUT < below:
+            own = done + node
+            tl.store(level_ptr + below + own, value_of(level_ptr, below, own, 1), own * FANOUT < below)
+            done += BLOCK
+        tl.debug_barrier()
+        level, level_ptr = level + 1, level_ptr + below
+    first = u64(tl.program_id(0)) * u64(each)
+    places = first + lanes(tl.minimum(u64(total) - first, u64(each)).to(tl.int32), BLOCK)  # spare lanes store the same
+    rows, number = divide(places, u64(count))
     root_ptr = sums_ptr + ((rows + 1) * u64(width) - 1).to(tl.int64)
-    leaves_ptr, bits = weights_ptr + (rows * u64(size)).to(tl.int64), philox(u64(key), number, rows)[0]
-    store(out_ptr, first, mine, _descend(root_ptr, leaves_ptr, size, height, bits), BLOCK)
+    leaves_ptr = weights_ptr + (rows * u64(size)).to(tl.int64)
+    bits = philox(u64(key), number, (read_counter(counter_ptr, counter) << 32) + rows)[0]
+    tl.store(out_ptr + places.to(tl.int64), descend(root_ptr, leaves_ptr, size, height, bits, 1))
+    root = tl.load(root_ptr)
+    tl.store(totals_ptr + rows.to(tl.int64), tl.where(root - root == 0, root, 0.0), number == 0)
 
 
 def row_draws(
-    weights: torch.Tensor, count: int, replacement: bool, key: int, race_key: int
+    weights: torch.Tensor, count: int, replacement: bool, key: int, race_key: int, counter: Counter
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """`count` draws from each row of a matrix, and the rows' sums. The results are described at the CPU twin."""
-    (rows, size), raced = weights.shape, count > 1 and not replacement
-    levels = level_sizes(size)
-    sums = torch.empty(rows, width := sum(levels), dtype=torch.float64, device=weights.device)
-    source, below, place = weights, (size, 0, size), 0
-    for nodes in levels:
-        launch(_level_kernel, blocks(rows * nodes, BLOCK), sums, source, rows * nodes, width, place, *below, BLOCK)
-        source, below, place = sums, (width, place, nodes), place + nodes
-    drawn = torch.empty(rows, 1 if raced else count, dtype=torch.int64, device=weights.device)
-    arguments = drawn.numel(), drawn.shape[1], size, width, len(levels), key, BLOCK
-    launch(_row_draws_kernel, blocks(drawn.numel(), BLOCK), drawn, sums, weights, *arguments)
-    return race_rows(weights, drawn, count, race_key) if raced else drawn, sums[:, -1]
-
-
-@triton.jit
-def _report(status_ptr: tl.tensor, fault: tl.tensor, place: tl.tensor, value: tl.tensor) -> None:
-    first = tl.load(status_ptr + 1) == 0
-    tl.debug_barrier()  # every thread has read it
-    tl.store(status_ptr + 1, fault, mask=first)
-    tl.store(status_ptr + 2, place, mask=first)
-    tl.store(status_ptr + 3, value, mask=first)
-
-
-@triton.jit
-def _tile(
-    indices_ptr: tl.tensor, priorities_ptr: tl.tensor, first: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    mask, mine = first + tl.arange(0, BLOCK) < count, tl.minimum(count - first, BLOCK)
-    indices = tl.load(indices_ptr + first + tl.arange(0, BLOCK), mask=mask, other=0)
-    return indices, load_weights(priorities_ptr, first, mine, BLOCK), mask
-
-
-@kernel
-def _update_kernel(
-    tree_ptr: tl.tensor, status_ptr: tl.tensor, indices_ptr: tl.tensor, priorities_ptr: tl.tensor,
-    count: tl.uint64, size: tl.uint64, height: tl.uint64, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    """One program, whose barriers order the levels. Several programs would need a launch for each level."""
-    end, places, bits_ptr = count.to(tl.int64), tl.arange(0, BLOCK), tree_ptr.to(tl.pointer_type(tl.int64))
-    first, bad = tl.zeros([], tl.int64), end
-    while first < end:
-        indices, bits, _ = _tile(indices_ptr, priorities_ptr, first, end, BLOCK)
-        wrong = (u64(indices) >= u64(size)) | (bits > tl.full([], LARGEST_PRIORITY, tl.uint64))
-        bad = tl.minimum(bad, tl.min(tl.where(wrong, first + places, end)))
-        first += BLOCK
-    if bad < end:
-        index, priority = tl.load(indices_ptr + bad), tl.load(priorities_ptr + bad).to(tl.float64)
-        outside = u64(index) >= u64(size)
-        value = tl.where(outside, index, priority.to(tl.int64, bitcast=True))
-        _report(status_ptr, tl.where(outside, BAD_INDEX, BAD_PRIORITY).to(tl.int64), bad, value)
-    first = tl.where(bad < end, end, 0)
-    while first < end:
-        node, bits, mask = _tile(indices_ptr, priorities_ptr, first, end, BLOCK)
-        mask &= u64(node) < u64(size)  # in case another stream has changed them since
-        ticket = -1 - places.to(tl.int64)  # below any priority's bits, and least for the last of a repeated index
-        tl.atomic_min(bits_ptr + node, ticket, mask=mask)
-        tl.debug_barrier()
-        mask &= tl.load(bits_ptr + node, mask=mask, volatile=True) == ticket
-        tl.debug_barrier()
-        tl.store(bits_ptr + node, bits.to(tl.int64), mask=mask)
-        level, start = tl.zeros([], tl.int64), tl.zeros([], tl.int64)
-        while level < height.to(tl.int64):
-            tl.debug_barrier()
-            below, node = _nodes(size.to(tl.int64), level), tl.where(mask, node >> FANOUT_BITS, 0)
-            tl.store(tree_ptr + start + below + node, _sum_of(tree_ptr + start, node, below), mask=mask)
-            level, start = level + 1, start + below
-        tl.debug_barrier()
-        first += BLOCK
-
-
-def update_priorities(
-    tree: torch.Tensor, status: torch.Tensor, size: int, positions: torch.Tensor, weights: torch.Tensor
-) -> None:
-    """Give the leaves at `positions` those weights; the last wins. If any is bad, change none, and report it."""
-    arguments = len(positions), size, len(level_sizes(size)), UPDATE_BLOCK
-    launch(_update_kernel, 1, tree, status, positions, weights, *arguments, num_warps=UPDATE_BLOCK // 32)
-
-
-@kernel
-def _priority_draws_kernel(
-    out_ptr: tl.tensor, shares_ptr: tl.tensor, tree_ptr: tl.tensor, status_ptr: tl.tensor,
-    count: tl.uint64, size: tl.uint64, root: tl.uint64, height: tl.uint64, key: tl.uint64, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    first, mine = share(count, BLOCK)
-    number, root_ptr = u64(tl.load(status_ptr)) + first + lanes(mine, BLOCK), tree_ptr + root.to(tl.int64)
-    node = _descend(root_ptr, tree_ptr, size, height, philox(u64(key), number, tl.zeros_like(number))[0])
-    store(out_ptr, first, mine, node, BLOCK)
-    store(shares_ptr, first, mine, tl.load(tree_ptr + node) / tl.load(root_ptr), BLOCK)
-
-
-@kernel
-def _count_kernel(status_ptr: tl.tensor, tree_ptr: tl.tensor, count: tl.uint64, root: tl.uint64) -> None:
-    """The count is kept on the device, so that a CUDA graph draws anew each time that it is replayed."""
-    drawn, zero = tl.load(status_ptr), tl.zeros([], tl.int64)
-    if tl.load(tree_ptr + root.to(tl.int64)) > 0:
-        tl.store(status_ptr, drawn + count.to(tl.int64))
+    """`count` draws from each row of a matrix, and the rows' sums. That of a bad row is given as 0."""
+    rows, size = weights.shape
+    levels, drawn = level_sizes(size)[1:] or [1], count if replacement else 1
+    sums = weights.new_empty(rows, width := sum(levels), dtype=torch.float64)
+    totals, lowest = sums.new_empty(rows), rows * levels[0]
+    if size >= TILE // 4:
+        launch(_tiles_kernel, rows * -(-size // TILE), sums, weights, width, size, TILE, num_warps=1)
     else:
-        _report(status_ptr, zero + NO_PRIORITY, zero, zero)
-
-
-def priority_draws(
-    out: torch.Tensor, shares: torch.Tensor, tree: torch.Tensor, status: torch.Tensor, size: int, key: int
-) -> None:
-    """The next draws and their probabilities. They are counted in `status`, unless all priorities are 0."""
-    arguments = len(out), size, len(tree) - 1, len(level_sizes(size)), key, BLOCK
-    launch(_priority_draws_kernel, blocks(len(out), BLOCK), out, shares, tree, status, *arguments)
-    launch(_count_kernel, 1, status, tree, len(out), len(tree) - 1, num_warps=1)
+        launch(_level_kernel, blocks(lowest, BLOCK), sums, weights, lowest, width, 0, size, 0, size, 2, BLOCK)
+    # A program for each row saves a launch for each level, where it has neither too much to do nor too little.
+    height, by_row, start = len(levels) + 1, drawn <= BLOCK and size <= 2**20 and rows <= max(size, 1024), 0
+    for below, nodes in () if by_row else itertools.pairwise(levels):
+        arguments = rows * nodes, width, start + below, width, start, below, 1, BLOCK
+        launch(_level_kernel, blocks(rows * nodes, BLOCK), sums, sums, *arguments)
+        start += below
+    out, each = weights.new_empty(rows, drawn, dtype=torch.int64), drawn if by_row else BLOCK
+    numbers = rows * drawn, drawn, each, size, width, 2 if by_row else height, height, key, BLOCK
+    launch(_row_draws_kernel, -(-rows * drawn // each), out, totals, sums, weights, *counter_parts(counter), *numbers)
+    if drawn < count:
+        out, good = race_rows(weights, out, count, race_key, counter)
+        totals *= good
+    return out, totals

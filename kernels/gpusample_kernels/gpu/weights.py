@@ -1,4 +1,4 @@
-"""Reading float32 and float64 weights as float64 bits, and the one pass that checks, counts and hashes them."""
+"""Reading weights of 16, 32 or 64 bits, and the one pass that checks, counts and hashes them."""
 
 import torch
 import triton
@@ -6,45 +6,69 @@ import triton.language as tl
 
 from .. import spec
 from ..spec import MASK64, Summary
-from ._jit import blocks, kernel, launch, share, u64
+from ._jit import blocks, kernel, launch, share, u32, u64
 from .bits import word
 
 INFINITY = tl.constexpr(spec.INFINITY)
-SIGN = tl.constexpr(spec.SIGN)
 
 BLOCK = 1024
 
 
 @triton.jit
-def load_weights(weights_ptr: tl.tensor, first: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
-    """`size` weights from `first` as float64 bits, with -0.0 as 0.0 and zeros in the spare lanes."""
-    offsets = tl.arange(0, BLOCK)
-    weights = tl.load(weights_ptr + first.to(tl.int64) + offsets, mask=offsets < size, other=0.0)
-    bits = weights.to(tl.float64).to(tl.uint64, bitcast=True)
-    return tl.where(bits == tl.full([], SIGN, tl.uint64), tl.zeros_like(bits), bits)
+def load_floats(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """As float64 if they are, and otherwise as float32: most cards are slow at float64. Masked ones are 0."""
+    if pointers.dtype.element_ty == tl.bfloat16:  # by hand, since the interpreter gets it wrong
+        values = (u32(tl.load(pointers.to(tl.pointer_type(tl.uint16)), mask, 0)) << 16).to(tl.float32, bitcast=True)
+    elif pointers.dtype.element_ty == tl.float16:
+        values = tl.load(pointers, mask, 0.0).to(tl.float32)
+    else:
+        values = tl.load(pointers, mask, 0.0)
+    return values
+
+
+@triton.jit
+def load_bits(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """The bits of those floats, with -0.0 as 0.0. They are in the order of the weights, and bad ones come last."""
+    values = load_floats(pointers, mask)
+    if values.dtype == tl.float64:
+        bits = values.to(tl.uint64, bitcast=True)
+        bits = tl.where(bits << 1 == 0, 0, bits)
+    else:
+        bits = (values + 0.0).to(tl.uint32, bitcast=True)
+    return bits
+
+
+@triton.jit
+def widened(bits: tl.tensor) -> tl.tensor:
+    """The same weights as the bits of float64."""
+    if bits.dtype == tl.uint32:
+        bits = bits.to(tl.float32, bitcast=True).to(tl.float64).to(tl.uint64, bitcast=True)
+    return bits
+
+
+@triton.jit
+def is_bad(bits: tl.tensor) -> tl.tensor:
+    return widened(bits) >= tl.full([], INFINITY, tl.uint64)
 
 
 @triton.jit
 def split_float(bits: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """As `spec.split_float`."""
-    exponent = tl.maximum(bits >> 52, tl.full([], 1, tl.uint64))
-    return bits - ((exponent - 1) << 52), exponent
+    """As `spec.split_float`, for either width."""
+    FRACTION: tl.constexpr = 52 if bits.dtype == tl.uint64 else 23
+    exponent = tl.maximum(bits >> FRACTION, tl.full([], 1, bits.dtype))
+    return bits - ((exponent - 1) << FRACTION), exponent
 
 
 @triton.jit
 def report(parts_ptr: tl.tensor, row: tl.constexpr, value: tl.tensor) -> None:
-    """Write this program's part of a reduction. The host adds the parts up: no atomics, so no order matters."""
+    """Write this program's part of a reduction. With no atomics, nothing must be zeroed first."""
     tl.store(parts_ptr + row * tl.num_programs(0) + tl.program_id(0), value.to(tl.int64))
-
-
-def parts_for(weights: torch.Tensor, rows: int) -> torch.Tensor:
-    return torch.empty(rows, blocks(len(weights), BLOCK), dtype=torch.int64, device=weights.device)
 
 
 @kernel
 def _summary_kernel(parts_ptr: tl.tensor, weights_ptr: tl.tensor, count: tl.uint64, BLOCK: tl.constexpr) -> None:
     first, mine = share(count, BLOCK)
-    bits = load_weights(weights_ptr, first, mine, BLOCK)
+    bits = widened(load_bits(weights_ptr + first.to(tl.int64) + tl.arange(0, BLOCK), tl.arange(0, BLOCK) < mine))
     infinity = tl.full([], INFINITY, tl.uint64)
     hashes = word(bits, first + u64(tl.arange(0, BLOCK)))
     report(parts_ptr, 0, tl.sum((bits != 0).to(tl.int32)))
@@ -54,7 +78,7 @@ def _summary_kernel(parts_ptr: tl.tensor, weights_ptr: tl.tensor, count: tl.uint
 
 
 def summarise(weights: torch.Tensor) -> Summary:
-    parts = parts_for(weights, 4)
+    parts = weights.new_empty(4, blocks(len(weights), BLOCK), dtype=torch.int64)
     launch(_summary_kernel, parts.shape[1], parts, weights, len(weights), BLOCK)
     found = torch.stack([parts[0].sum(), parts[1].min(), parts[2].max(), parts[3].sum()])
     return Summary(*(value & MASK64 for value in found.tolist()))

@@ -6,7 +6,7 @@ import triton.language as tl
 from ..spec import Line, Span
 from ._jit import blocks, column, kernel, launch, row_of, share, store, u64
 from .bits import locate, search, word
-from .permutation import permute
+from .feistel import permute
 
 BLOCK = 128  # for one warp, as in the mixture
 
