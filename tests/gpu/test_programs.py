@@ -27,6 +27,14 @@ def test_a_classifier_on_cuda_is_killed_resumes_and_sees_the_indices_of_a_cpu_ru
     assert float(re.search(r"on cuda; accuracy .*: (.*)", report)[1]) > 0.7
 
 
+def test_word_vectors_train_in_one_cuda_graph_on_the_indices_of_a_cpu_run():
+    script = "-W", "error::RuntimeWarning", ROOT / "examples/word_vectors.py", "--steps", 200, "--batch", 256
+    on_cuda, on_cpu = (python(*script, "--device", device).stdout.splitlines() for device in ("cuda", "cpu"))
+    first, last = map(float, re.findall(r"\d+\.\d+", on_cuda[0]))
+    assert "on cuda" in on_cuda[0] and last < 0.85 * first
+    assert "hash" in on_cuda[1] and on_cuda[1] == on_cpu[1]
+
+
 def test_doctor_passes_every_family(capsys):
     assert cli.main(["doctor", "--device", "cuda", "--count", "2e4", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
