@@ -1,5 +1,6 @@
 """Draws inside the training step."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -40,6 +41,75 @@ def _tokens(run: Run, device: torch.device, rows: int, count: int) -> None:
     run.compare(job, logits.numel(), device, lambda: gs.multinomial(weights, count, seed=1), peers, check)
 
 
+def _replayed(call: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
+    call()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = call()
+
+    def replay() -> torch.Tensor:
+        graph.replay()
+        return result
+
+    return replay
+
+
+def _calls(run: Run, device: torch.device) -> None:
+    """Each beside torch's quickest way, eager and on a GPU also in a CUDA graph. Neither side waits for the GPU."""
+    n, rows, words = run.size(10**6), 4 if run.tiny else 256, run.size(128_256)
+    generator = torch.Generator().manual_seed(0)
+    weights = (torch.rand(n, generator=generator) * (torch.arange(n) % 2)).to(device)
+    matrix = (torch.rand(rows, words, generator=generator) * (torch.arange(words) % 2)).to(device, torch.bfloat16)
+    sizes, table, sums = torch.arange(4096, device=device) % 50 + 10, gs.AliasTable(weights), weights.double().cumsum(0)
+    step: dict[str, Any] = {"seed": 1, "counter": torch.tensor(1, device=device) if device != CPU else 1}
+
+    def draws(source: torch.Tensor, count: int, replacement: bool) -> tuple[Any, ...]:
+        peers = {"torch.multinomial": lambda: torch.multinomial(source, count, replacement)}
+        if replacement:
+            peers["torch cumsum and searchsorted"] = lambda: searched(source.cumsum(0), count)
+        return source.numel(), lambda: gs.multinomial(source, count, replacement, non_blocking=True, **step), peers, odd
+
+    def searched(sums: torch.Tensor, count: int) -> torch.Tensor:
+        return torch.searchsorted(sums, torch.rand(count, dtype=sums.dtype, device=device) * sums[-1])
+
+    def odd(drawn: torch.Tensor) -> bool:
+        return bool((drawn % 2).all())
+
+    def masked_keys() -> torch.Tensor:
+        keys = torch.rand(len(sizes), 60, device=device).masked_fill_(
+            torch.arange(60, device=device) >= sizes[:, None], 2
+        )
+        return keys.topk(10, largest=False).indices
+
+    jobs = {
+        "`randperm`": (
+            1000,
+            lambda: gs.randperm(1000, device=device, **step),
+            {"torch.randperm": lambda: torch.randperm(1000, device=device)},
+            lambda found: len(found.unique()) == 1000,
+        ),
+        "10 neighbours for each of 4,096 nodes": (
+            10 * len(sizes),
+            lambda: gs.randperm(sizes, count=10, non_blocking=True, **step),
+            {"torch.rand and topk": masked_keys},
+            lambda found: (found < sizes[:, None]).all() and (found.sort().values.diff() > 0).all(),
+        ),
+        "4,096 draws from a ready table": (
+            n,
+            lambda: table.sample(4096, **step),
+            {"torch.searchsorted in ready sums": lambda: searched(sums, 4096)},
+            odd,
+        ),
+        "4,096 draws with replacement": draws(weights, 4096, True),
+        "256 draws without replacement": draws(weights, 256, False),
+        f"a draw from each of {rows} rows of {words:,} in bfloat16": draws(matrix, 1, False),
+    }
+    for job, (size, ours, peers, check) in jobs.items():
+        run.compare(f"in a step: {job}", size, device, ours, peers, check)
+        if device != CPU:
+            replayed = {name: _replayed(peer) for name, peer in peers.items()}
+            run.compare(f"in a CUDA graph: {job}", size, device, _replayed(ours), replayed, check)
+
+
 def _priorities(run: Run, device: torch.device, n: int) -> None:
     start = torch.rand(n, generator=torch.Generator().manual_seed(0)) * (torch.arange(n) % 2) + 1e-12
     weights, new, sampler = start.to(device), torch.rand(256, device=device), gs.PrioritySampler(n, device=device)
@@ -74,5 +144,6 @@ def steps(run: Run) -> None:
             _permutations(run, device, rows, n)
         for count in (1, 50):
             _tokens(run, device, 4 if run.tiny else 256, count)
+        _calls(run, device)
     for device, n in run.cases(10**6):
         _priorities(run, device, n)
