@@ -5,16 +5,20 @@ BIN := .venv/bin
 FLOORS := .venv/floors/bin
 OLDER_TRANSFORMERS ?= 4.57.6 5.0.0 5.24.1
 
-.PHONY: demo test test-slow test-older test-floors lint docs bench gpu-check
+.PHONY: demo test test-slow release-check test-older test-floors lint docs bench gpu-check
 
 demo: .venv/.base
 	$(BIN)/python examples/demo.py
 
 test: .venv/.test
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m "not slow"
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m "not slow and not release"
 
 test-slow: .venv/.test
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m slow
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m "slow and not release"
+
+# Before a release: the oldest dependencies, older trainers, the other compile targets, and all of Triton's interpreter.
+release-check: .venv/.test test-older test-floors
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m release
 
 # In an environment of its own, since TRL and its packages need the newest Transformers.
 test-older:
@@ -33,7 +37,7 @@ test-floors:
 	$(FLOORS)/pip freeze | grep -Ei '^(torch|triton|numpy|numba|llvmlite)==' > .venv/floors/before.txt
 	$(FLOORS)/pip install -q -e .
 	$(FLOORS)/pip freeze | grep -Ei '^(torch|triton|numpy|numba|llvmlite)==' | diff .venv/floors/before.txt -
-	$(FLOORS)/python -m pytest -q -n 2 --dist worksteal -m "not slow"
+	$(FLOORS)/python -m pytest -q -n 2 --dist worksteal -m "not slow and not release"
 	$(FLOORS)/python -m pytest -q -n 2 tests/test_tracing.py -k "not inductor"
 	$(FLOORS)/pip install -q --no-deps --upgrade --target .venv/floors/triton triton==3.4.0
 	PYTHONPATH="$(CURDIR)/.venv/floors/triton" $(FLOORS)/python -m pytest -q -n 2 --dist worksteal tests/kernel -k "not gfx942"
@@ -42,6 +46,7 @@ lint: .venv/.lint .venv/.test .venv/.bench
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 docs: .venv/.docs .venv/.test
 	$(BIN)/python -m pdoc --docformat google --no-show-source --output-directory build/api gpusample \

@@ -5,6 +5,7 @@ PTXSIM, and otherwise in Triton's interpreter.
 """
 
 import functools
+import gc
 import importlib.util
 import os
 
@@ -43,12 +44,32 @@ TRITON_ON_GPU = pytest.param("cuda", marks=[pytest.mark.kernels, pytest.mark.gpu
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Triton's interpreter is slow. The quick suite puts it through the known answers only."""
+    """Triton's interpreter is slow. Until a release it only gives a short known answer of each kernel."""
     for item in items:
         chosen = getattr(getattr(item, "callspec", None), "params", {})
-        interpreted = "triton" in (chosen.get("device"), chosen.get("triton_device"))
-        if interpreted and item.path.name != "test_known_answers.py":
-            item.add_marker(pytest.mark.slow)
+        if "triton" in (chosen.get("device"), chosen.get("triton_device")) and not item.get_closest_marker("brief"):
+            item.add_marker(pytest.mark.release)
+    gc.freeze()  # the trainers' modules would slow every collection
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()
+
+
+@pytest.fixture(autouse=True)
+def persistent_workers_end_with_their_test(monkeypatch):
+    """Left to the collector, each would stall it for 5 s."""
+    kind, started = torch.utils.data.dataloader._MultiProcessingDataLoaderIter, []
+    reset = kind._reset
+
+    def noting(iterator, *arguments, **keywords):
+        started.extend([iterator] * iterator._persistent_workers)
+        reset(iterator, *arguments, **keywords)
+
+    monkeypatch.setattr(kind, "_reset", noting)
+    yield
+    for iterator in started:
+        iterator._shutdown_workers()
 
 
 def pytest_runtest_setup(item):

@@ -3,14 +3,14 @@
 import torch
 
 import gpusample as gs
-from gpusample.samplers.reader import Reader
+from gpusample.reading.schedule import schedule_of
 
 WORKERS = {"num_workers": 2, "prefetch_factor": 2}
 
 
 def bound_of(sampler):
     """The size of the dataset that the sampler was built for."""
-    order = Reader(sampler).schedule.order
+    order = schedule_of(sampler).order
     return order.dataset_size or order.bound or order.length + 7
 
 

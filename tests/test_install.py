@@ -33,7 +33,7 @@ def site(wheel, tmp_path):
 
 def test_the_wheel_has_every_module_and_no_other_top_level_name(site):
     for package in (ROOT / "gpusample", ROOT / "kernels/gpusample_kernels"):
-        wanted = [path for kind in ("*.py", "*.json", "py.typed") for path in package.rglob(kind)]
+        wanted = [path for kind in ("*.py", "*.pyi", "*.json", "py.typed") for path in package.rglob(kind)]
         assert [path for path in wanted if not (site / path.relative_to(package.parent)).exists()] == []
     assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} == {"gpusample", "gpusample_kernels"}
 

@@ -43,8 +43,14 @@ STACKS = [
 ]
 
 
-@pytest.mark.parametrize(("stack", "workers", "batched"), [*STACKS, ("tensor", "none", False)])
-@pytest.mark.parametrize("drop_last", [False, True])
+@pytest.mark.parametrize(
+    ("stack", "workers", "batched", "drop_last"),
+    [
+        pytest.param(*stack, drop_last, marks=[pytest.mark.slow] * (stack[1] != "none"))
+        for stack in [*STACKS, ("tensor", "none", False)]
+        for drop_last in (False, True)
+    ],
+)
 def test_every_checkpoint_moment_resumes_exactly(stack, workers, batched, drop_last):
     _, first, second = expected_epochs(drop_last)
     loader, sampler = build(stack, workers, batched, drop_last)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import gpusample as gs
-from gpusample.samplers.ranks import Ranks
+from gpusample.reading.ranks import Ranks
 from stacks import point
 from support import ROOT, SAMPLERS, WEIGHTS, take
 

@@ -2,27 +2,17 @@
 
 import collections
 import hashlib
+import itertools
 import os
 from typing import Any
 
 import torch.distributed as dist
 
 from . import callers
+from .distributed import has_process_group
 
 _made: collections.Counter[Any] = collections.Counter()
 _inherited: Any = None  # the parent's process group, whose connection a forked child must leave alone
-
-
-def has_process_group() -> bool:
-    return dist.is_available() and dist.is_initialized()
-
-
-def processes() -> int:
-    """The size of the default process group, or else of the launch that will make one."""
-    if has_process_group():
-        return dist.get_world_size()
-    launched = os.environ.get("WORLD_SIZE", "1")
-    return int(launched) if launched.isdigit() else 1
 
 
 def _note_fork() -> None:
@@ -34,35 +24,29 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_note_fork)
 
 
-def _numbered(origin: Any) -> tuple[Any, int]:
-    _made[origin] += 1
-    return origin, _made[origin]
-
-
 class Agreement:
     """One thing that all ranks make. They know it by the lines of code that made it, and how often those had run.
 
     So an extra sampler on one rank, or another order of use, is not taken for a disagreement.
     """
 
-    _key: str | None = None
+    mine = _key = ""
     _looks = 3  # the first to speak learns of a disagreement only by looking again
 
     def __init__(self, origin: Any = None) -> None:
-        self._name = _numbered(origin or callers.site())
+        frames = itertools.islice(callers.users_frames(), 2)
+        origin = origin or tuple((frame.f_code.co_qualname, frame.f_lineno) for frame in frames)
+        _made[origin] += 1
+        self._name = origin, _made[origin]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Agreement, (self._name,)  # a copy may be given another seed
-
-    @property
-    def stated(self) -> bool:
-        return self._key is not None
 
     def state(self, topic: Any, mine: str) -> str | None:
         """Say this rank's value, once. The result is another rank's on the same topic, if that is known to differ."""
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")  # a store may outlive its ranks
         self._key = "gpusample/" + hashlib.blake2b(repr((self._name, topic, attempt)).encode()).hexdigest()[:24]
-        self._mine = mine
+        self.mine = mine
         return self.look()
 
     def look(self) -> str | None:
@@ -72,8 +56,8 @@ class Agreement:
         self._looks -= 1
         try:
             store, second = dist.distributed_c10d._get_default_store(), f"{self._key}/second"
-            if (other := store.compare_set(self._key, "", self._mine).decode()) != self._mine:
-                store.set(second, self._mine)
+            if (other := store.compare_set(self._key, "", self.mine).decode()) != self.mine:
+                store.set(second, self.mine)
             elif store.check([second]):
                 other = store.get(second).decode()
             else:

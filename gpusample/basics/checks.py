@@ -3,10 +3,13 @@
 import math
 import numbers
 import operator
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
+
+FORMAT = 1  # of saved states
 
 MAX_ITEMS = 2**62
 MAX_WEIGHTS = 2**31
@@ -55,6 +58,17 @@ def flag(name: str, value: Any) -> bool:
 def integers(name: str, values: torch.Tensor) -> None:
     if values.numel() and (values.is_floating_point() or values.is_complex() or values.dtype is torch.bool):
         raise TypeError(f"{name} must hold integers, got {values.dtype}")
+
+
+def state_keys(state: Any, keys: tuple[str, ...]) -> None:
+    if not isinstance(state, Mapping):
+        raise TypeError(f"state must be the dict that state_dict() returned, got {type(state).__name__}")
+    if "format" in state and integer("state['format']", state["format"], 1) > FORMAT:
+        raise ValueError(f"state has format {state['format']}, and this gpusample reads up to {FORMAT}: upgrade it")
+    if missing := [key for key in keys if key not in state]:
+        raise ValueError(f"state is damaged, or not a gpusample state: it lacks {', '.join(map(repr, missing))}")
+    if extra := [key for key in state if key not in keys]:
+        raise ValueError(f"state is damaged: it has the unknown keys {', '.join(map(repr, extra))}")
 
 
 def size_of(name: str, source: Any) -> int:

@@ -1,8 +1,9 @@
-"""Text files as people save them."""
+"""Text: files as people save them, and tables for people to read."""
 
 import codecs
 import re
 import warnings
+from collections.abc import Sequence
 
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -43,3 +44,9 @@ def as_utf8(data: bytes, name: str, warn: bool = True) -> bytes:
                 warnings.warn(f"{name}, line {line}: is not UTF-8, and is read as Windows-1252", stacklevel=2)
             data = data.decode("cp1252").encode()
     return data
+
+
+def aligned(rows: Sequence[tuple[str, ...]]) -> str:
+    """A table whose first column is set to the left, and the rest to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows)

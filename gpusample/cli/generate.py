@@ -11,11 +11,13 @@ import torch
 from tqdm import tqdm
 
 from ..basics import checks
+from ..compute import dispatch
 from ..compute.engines import allow_fallback
+from ..compute.placement import GPU_WORTH
 from ..devices import choice
+from ..reading.plan import Point
+from ..reading.schedule import schedule_of
 from ..samplers.base import Sampler
-from ..samplers.placement import GPU_WORTH
-from ..samplers.reader import Reader
 from ..samplers.uniform import RandomSampler
 from ..samplers.weighted import WeightedRandomSampler
 from . import say
@@ -90,14 +92,15 @@ def run(arguments: argparse.Namespace) -> int:
     if not printing:
         refuse_target(path, may_exist=arguments.force or launched)
     sampler = _sampler(arguments, rank, world)
-    reader, count = Reader(sampler), len(sampler)
-    checks.index_dtype(getattr(torch, arguments.dtype), None, reader.schedule.order.bound)
+    schedule, count = schedule_of(sampler), len(sampler)
+    checks.index_dtype(getattr(torch, arguments.dtype), None, schedule.order.bound)
     sampler.set_epoch(arguments.epoch)
     if arguments.device == "auto" and count * world >= GPU_WORTH:
         _start_gpu()
 
     def fill(block: np.ndarray, first: int) -> None:
-        reader.read(torch.from_numpy(block), first)
+        shard = schedule.shard(Point(arguments.epoch, 0))
+        dispatch.fill(shard.job, torch.from_numpy(block), schedule.target(shard.order), first)
 
     def progress(done: int) -> tqdm:
         others_draw = launched and _from_environment("LOCAL_RANK", 0) > 0

@@ -6,23 +6,23 @@ import math
 import os
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from ..basics import checks, seeds
+from ..basics.distributed import shared_seed
 from ..devices import choice
 from ..devices.choice import CPU, Device
 from ..functions.permutation import Permutation
-from ..orders.base import NumberedOrder, Order
+from ..orders.base import Lookup, NumberedOrder, Order
 from ..orders.weights import powers, whole_numbers
+from ..reading.ranks import Ranks
+from ..reading.schedule import Schedule
 from ..samplers.attributes import Setting
 from ..samplers.base import Resumable
-from ..samplers.collectives import shared_seed
-from ..samplers.ranks import Ranks
-from ..samplers.schedule import Schedule
 from ._files import Lines, read_json
 
 CACHE_BYTES = 2**28  # of list files; the least recently used go first
@@ -128,7 +128,7 @@ class _GroupOrder(NumberedOrder):
         self._update()
         return self
 
-    def decode(self, numbers: np.ndarray, seed: int, epoch: int) -> list[Any]:
+    def decode(self, numbers: np.ndarray, seed: int, epoch: int, lookup: Lookup) -> Iterable[Any]:
         return [self._batch(seed, number) for number in numbers.tolist()]
 
 
@@ -199,7 +199,8 @@ class GroupSampler(Resumable, torch.utils.data.Sampler[list[list[str]]]):
             self._splits,
             CPU if device is None or device == "auto" else choice.named(device),
         )
-        self._schedule = Schedule(self._order, Ranks(rank, num_replicas), seed=shared_seed(seed), sequel="onward")
+        ranks = Ranks(rank, num_replicas)
+        super().__init__(Schedule(self._order, ranks, seed=shared_seed(seed), succession="continue"))
 
 
 class ImgGroupSampler(GroupSampler):

@@ -3,9 +3,9 @@
 from ..basics import checks
 from ..devices.choice import Device
 from ..orders.permutation import SliceOrder
+from ..reading.ranks import Ranks, Stride
+from ..reading.schedule import Schedule
 from ..samplers.base import Sampler
-from ..samplers.ranks import Ranks, Stride
-from ..samplers.schedule import Schedule
 
 
 def stride(start: int | None, step: int | None) -> Stride:

@@ -1,32 +1,49 @@
 """Any finite sampler, read by position or shared among ranks."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import torch
 
 from ..basics import checks
-from ..basics.agreement import has_process_group
+from ..basics.distributed import has_process_group, shared_seed
 from ..devices.choice import Device
-from ..orders.base import NumberedOrder, Order
+from ..orders.base import Lookup, NumberedOrder, Order
 from ..orders.composed import Rearranged
 from ..orders.permutation import SliceOrder
+from ..reading.ranks import Ranks
+from ..reading.schedule import Schedule, schedule_of
+from ..reading.shard import Shard
 from ..samplers.attributes import argument
 from ..samplers.base import Sampler
-from ..samplers.collectives import shared_seed
 from ..samplers.iteration import refuse_override
-from ..samplers.ranks import Ranks
-from ..samplers.reader import Reader
-from ..samplers.schedule import Schedule
+
+LISTED = 2**22  # an epoch up to this long is computed at once; a longer one an item at a time
 
 
 def _length(sampler: Any) -> int:
     """A sampler's length before any sharding of its own."""
-    length = Reader(sampler).schedule.length if isinstance(sampler, Sampler) else None
+    length = schedule_of(sampler).length if isinstance(sampler, Sampler) else None
     try:
         return len(sampler) if length is None else length
     except TypeError:
         raise TypeError(f"sampler must be finite, and {type(sampler).__name__} has no len()") from None
+
+
+class _WholeEpoch:
+    """A gpusample sampler's current epoch for all ranks together, fixed now."""
+
+    def __init__(self, schedule: Schedule) -> None:
+        epoch = schedule.current().epoch
+        order = schedule.order.snapshot(schedule.seed, epoch)
+        self._schedule, self._shard = schedule, Shard(order, schedule.seed, order.length, epoch, 0)
+
+    def items(self, first: int, count: int) -> list[Any]:
+        return list(self._shard.items(first, count, self._schedule.target(self._shard.order)))
+
+    def __getitem__(self, position: int) -> Any:
+        return self.items(range(self._shard.order.length)[position], 1)[0]
 
 
 class DatasetFromSampler(torch.utils.data.Dataset[Any]):
@@ -47,10 +64,11 @@ class DatasetFromSampler(torch.utils.data.Dataset[Any]):
         self.sampler_list: Any = None
 
     def __getitem__(self, index: int) -> Any:
-        if self.sampler_list is None:
-            inner = self.sampler
-            ours = isinstance(inner, Sampler) and _length(inner)
-            self.sampler_list = Reader(inner).whole_epoch() if ours else list(inner)
+        if self.sampler_list is None and isinstance(self.sampler, Sampler):
+            epoch = _WholeEpoch(schedule_of(self.sampler))
+            self.sampler_list = epoch.items(0, len(self)) if len(self) <= LISTED else epoch
+        elif self.sampler_list is None:
+            self.sampler_list = list(self.sampler)
         return self.sampler_list[index]
 
     def __len__(self) -> int:
@@ -65,7 +83,7 @@ class _Foreign(NumberedOrder):
     def __init__(self, length: int, items: list[Any]) -> None:
         self.length, self._items, self.description = length, items, f"foreign size={length}"
 
-    def decode(self, numbers: np.ndarray, seed: int, epoch: int) -> list[Any]:
+    def decode(self, numbers: np.ndarray, seed: int, epoch: int, lookup: Lookup) -> Iterable[Any]:
         return [self._items[number] for number in numbers.tolist()]
 
 
@@ -78,7 +96,7 @@ class _Wrapped(Rearranged):
 
     def snapshot(self, seed: int, epoch: int) -> Order:
         if isinstance(self._sampler, Sampler):
-            source = Reader(self._sampler).schedule.order.snapshot(seed, epoch)
+            source = schedule_of(self._sampler).order.snapshot(seed, epoch)
         else:
             if hasattr(self._sampler, "set_epoch"):
                 self._sampler.set_epoch(epoch)
@@ -126,7 +144,7 @@ class DistributedSamplerWrapper(Sampler):
     ) -> None:
         self.sampler, self.dataset = sampler, DatasetFromSampler(sampler)
         size, shuffle = _length(sampler), checks.flag("shuffle", shuffle)
-        inner = Reader(sampler).schedule if isinstance(sampler, Sampler) else None
+        inner = schedule_of(sampler) if isinstance(sampler, Sampler) else None
         seed = shared_seed(inner.seed if inner.seeded else None, inner.seed) if inner else 0
         order = _Wrapped(sampler, inner.order if inner else _Foreign(size, []), shuffle)
         schedule = Schedule(order, Ranks(rank, num_replicas), seed=seed, device=device)

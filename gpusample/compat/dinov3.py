@@ -5,8 +5,8 @@ import warnings
 from ..basics import checks
 from ..devices.choice import Device
 from ..orders.permutation import SliceOrder
+from ..reading.schedule import Schedule
 from ..samplers.base import Sampler
-from ..samplers.schedule import Schedule
 from ._slices import SliceSampler, stride
 
 __all__ = ["EpochSampler", "InfiniteSampler", "ShardedInfiniteSampler"]
@@ -48,7 +48,9 @@ class EpochSampler(Sampler):
         description = f"copies size={items} num_samples={size} shuffle={shuffle}"
         outer, modulus = pool if shuffle else 0, items if pool > items else 0
         order = SliceOrder(description, size, size, outer, modulus=modulus, dataset_size=items)
-        super().__init__(Schedule(order, stride(start, step), seed=seed, pad=False, device=device, sequel="same"))
+        super().__init__(
+            Schedule(order, stride(start, step), seed=seed, pad=False, device=device, succession="same_epoch")
+        )
 
 
 class InfiniteSampler(SliceSampler):

@@ -1,11 +1,11 @@
 """Drop-ins for VideoComposer's samplers."""
 
 from ..basics import checks
+from ..basics.distributed import shared_seed
 from ..devices.choice import Device
+from ..reading.ranks import Ranks, Stride
 from ..samplers import batch
 from ..samplers.attributes import Setting, argument
-from ..samplers.collectives import shared_seed
-from ..samplers.ranks import Ranks, Stride
 from ._groups import GroupSampler, ImgGroupSampler
 from ._slices import SliceSampler
 

@@ -9,10 +9,9 @@ from collections.abc import Sequence, Sized
 import numpy as np
 
 from ..basics import checks, seeds
-from ..basics.agreement import has_process_group
+from ..basics.distributed import has_process_group, shared_seed
 from ..devices.choice import Device
 from ..orders.weights import source_weights
-from ..samplers.collectives import shared_seed
 from ..samplers.uniform import RandomSampler
 from ..samplers.weighted import WeightedRandomSampler
 from ._presets import create_merged_train_dataset_info, discount_to_target

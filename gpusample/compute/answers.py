@@ -129,11 +129,12 @@ def _batches(kernels: Kernels, places: torch.Tensor, case: Case) -> list[int]:
     by_group = case["by"] == "group"
     found = buckets.by_group(values, size) if by_group else buckets.by_length(values, size, case.get("max_tokens"))
     order, seed = GroupedOrder(found, case["whole"], case["together"], False), case["seed"]
-    items, epoch, wanted, ends = order.members(
-        order.at(kernels, places, seed, case["epoch"]).cpu().numpy(), case["epoch"]
-    )
-    indices = items.at(kernels, torch.from_numpy(wanted).to(places.device), seed, epoch).cpu().numpy()
-    return [int(x) for batch in np.split(indices, ends[:-1]) for x in (len(batch), *batch)]
+
+    def lookup(items: Order, seed: int, epoch: int, positions: Any) -> torch.Tensor:
+        return items.at(kernels, torch.from_numpy(positions).to(places.device), seed, epoch)
+
+    batches = order.decode(order.at(kernels, places, seed, case["epoch"]).cpu().numpy(), seed, case["epoch"], lookup)
+    return [x for batch in batches for x in (len(batch), *batch)]
 
 
 def _order(kernels: Kernels, device: torch.device, section: str, case: Case, variant: Variant) -> Order:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 
 from ..basics import tracers
@@ -139,6 +140,21 @@ def fill(job: Job, out: torch.Tensor, target: Target, first: int = 0) -> torch.T
         streams.wait_until_writable(out, target.device)
     run(job.families, target, functools.partial(write_with, job, flat, first), job.order)
     return out
+
+
+@tracers.uncompiled
+def lookup(
+    target: Target, landing: torch.device, order: Order, seed: int, epoch: int, positions: np.ndarray | range
+) -> torch.Tensor:
+    """An order's indices at those positions. With its first two arguments bound, it is a `Lookup`."""
+
+    def write(kernels: Kernels, out: torch.Tensor, first: int) -> None:
+        if isinstance(part := positions[first : first + len(out)], range):
+            order.fill(kernels, out, seed, order.span(epoch, part.start, part.step))
+        else:
+            out.copy_(order.at(kernels, streams.moved(torch.from_numpy(part), out.device), seed, epoch))
+
+    return fill(Job.of(order, write), torch.empty(len(positions), dtype=torch.int64, device=landing), target)
 
 
 def _through_feed(job: Job, engine: Engine, sizes: Iterator[tuple[int, int]], unit: int) -> Iterator[torch.Tensor]:

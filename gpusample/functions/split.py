@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from ..basics import agreement, callers, checks, seeds
+from ..basics import agreement, callers, checks, distributed, seeds
 from ..compute.dispatch import CPU_BLOCK
 from ..devices.choice import CPU
 from .permutation import Permutation
@@ -166,7 +166,7 @@ def random_split(
         raise TypeError("dataset is an IterableDataset, which has no indices to split")
     n = checks.size_of("dataset", dataset)
     ends = list(itertools.accumulate(_lengths(lengths, n), initial=0))
-    if seed is None and generator is None and agreement.processes() > 1:
+    if seed is None and generator is None and distributed.processes() > 1:
         raise ValueError("this split has no seed, so one rank could train on what another holds out: pass seed=")
     permutation = Permutation(n, seeds.key(b"split", seeds.resolve(seed, generator)))
     if agreement.Agreement().state(ends, str(permutation.seed)):

@@ -6,10 +6,9 @@ from typing import Any
 from ..basics import callers
 from ..loaders.data import DataLoader
 from ..loaders.tensor import TensorLoader
+from ..reading.ranks import Ranks
+from ..reading.schedule import Schedule, Scheduled, sampler_of, schedule_of
 from ..samplers.base import SharesState
-from ..samplers.ranks import Ranks
-from ..samplers.reader import Reader
-from ..samplers.schedule import Schedule, Scheduled, schedule_of
 
 
 def schedule_in(loader: Any) -> Schedule | None:
@@ -43,7 +42,7 @@ class PlacedLoader(SharesState):
             raise TypeError(f"loader must be a gpusample DataLoader or TensorLoader, got {type(loader).__name__}")
         self.loader = self._source = loader
         self.move = move
-        self.sampler = Reader(loader.sampler).sampler
+        self.sampler = sampler_of(loader.sampler)
 
     @property
     def dataset(self) -> Any:

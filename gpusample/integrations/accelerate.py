@@ -2,20 +2,28 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from accelerate import Accelerator
 from accelerate.utils import gather_object, recursively_apply, send_to_device
 
+from ..diagnostics.loops import watch_of
+from ..diagnostics.trainers import model_parallel_size
 from ..loaders.data import DataLoader
 from ..loaders.tensor import TensorLoader
-from ..samplers.reader import Reader, Step
-from ..samplers.schedule import schedule_of
-from ..samplers.trainers import model_parallel_size
+from ..reading.schedule import schedule_of
 from ._shared import PlacedIterator, PlacedLoader, adopt_ranks
 
 __all__ = ["prepare_loader", "prepare_scheduler"]
+
+
+class Step(NamedTuple):
+    """One item from each rank."""
+
+    world: int
+    size: int | None  # the samples in each, if it is a batch of positions
+    real: int  # the positions, of all ranks, that are no padding
 
 
 def data_parallel(accelerator: Accelerator) -> tuple[int, int]:
@@ -51,7 +59,8 @@ class _PreparedLoader(PlacedLoader):
     @property
     def end_of_dataloader(self) -> bool:
         """Tells `accumulate` to step on an epoch's last batch."""
-        return Reader(self.sampler).finished
+        cursor = schedule_of(self).progress.now().followed
+        return cursor is not None and cursor.finished
 
     def __iter__(self) -> Iterator[Any]:
         return _PreparedIterator(self)
@@ -70,7 +79,14 @@ class _PreparedIterator(PlacedIterator):
 
     @property
     def step(self) -> Step:
-        return Reader(self._placed.sampler).last_step()
+        """That of the item last delivered."""
+        cursor = schedule_of(self._placed).progress.now().cursor
+        if not cursor or not cursor.handed:  # a load has come since
+            return Step(0, None, 0)
+        shard, before = cursor.shard, cursor.samples - cursor.size
+        size = cursor.size if cursor.total is None else min(cursor.size, cursor.total - before)
+        left = size * shard.world if shard.length is None else shard.length - shard.position - before * shard.world
+        return Step(shard.world, size if cursor.size > 1 else None, min(size * shard.world, left))
 
     def _repeated_steps(self) -> list[Any]:
         """How far each scheduler has got that Accelerate steps once for every process."""
@@ -80,7 +96,7 @@ class _PreparedIterator(PlacedIterator):
     def _watch_schedulers(self) -> None:
         processes = self._placed.accelerator.num_processes
         if processes > 1 and self._active and self._repeated_steps() != self._rates:
-            schedule_of(self._placed).progress.warn(
+            watch_of(self._placed).warn(
                 f"Accelerate steps a prepared scheduler {processes} times a step, but the len() of a gpusample loader "
                 f"is already one rank's, so a schedule of that length runs {processes} times too fast. Use "
                 "gpusample.integrations.accelerate.prepare_scheduler(accelerator, scheduler), with its length in steps"

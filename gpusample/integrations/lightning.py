@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from ..basics import callers
+from ..diagnostics import trainers
+from ..diagnostics.loops import watch_of
 from ..loaders.data import DataLoader
 from ..loaders.tensor import TensorLoader
-from ..samplers import trainers
+from ..reading.schedule import Schedule, schedule_of
 from ..samplers.base import SharesState
-from ..samplers.schedule import Schedule, schedule_of
 from ._shared import PlacedLoader, adopt_ranks, schedule_in
 
 __all__ = ["SamplerCallback", "setup_loader"]
@@ -26,7 +27,7 @@ def _adopt(schedule: Schedule, strategy: Any) -> None:
     adopt_ranks(schedule, ranks["rank"], ranks["num_replicas"], getattr(strategy, "world_size", 1))
 
 
-class _Feed(NamedTuple):
+class _TrainingLoader(NamedTuple):
     """A training loader that reads a gpusample sampler."""
 
     number: int  # among all the training loaders
@@ -54,11 +55,11 @@ class _Feed(NamedTuple):
             self.loader.load_state_dict(state)
 
 
-def _feeds(trainer: Any) -> Iterator[_Feed]:
+def _feeds(trainer: Any) -> Iterator[_TrainingLoader]:
     combined = trainer.fit_loop._combined_loader
     for number, loader in enumerate(combined.flattened):
         if schedule := schedule_in(loader):
-            yield _Feed(number, loader, schedule, trainers.cycles(combined, loader))
+            yield _TrainingLoader(number, loader, schedule, trainers.cycles(combined, loader))
 
 
 def _correct(loop: dict[str, Any], epoch: int) -> None:
@@ -104,10 +105,10 @@ class SamplerCallback(_Callback):
         self._undo.append(functools.partial(setattr, holder, name, getattr(holder, name)))
         setattr(holder, name, value)
 
-    def _attend(self, trainer: Any, process: Callable[[Any], Any], loader: Any) -> Any:
+    def _take_on(self, trainer: Any, process: Callable[[Any], Any], loader: Any) -> Any:
         if schedule := schedule_in(loader):
             _adopt(schedule, trainer.strategy)
-            self._set(schedule, "attended", True)
+            self._set(watch_of(schedule), "integrated", True)
             if trainer.training and trainer.reload_dataloaders_every_n_epochs and not schedule.seeded:
                 callers.warn("each reload gives this gpusample sampler another seed, so no resume is exact: pass seed=")
             if trainer.predicting:
@@ -117,7 +118,9 @@ class SamplerCallback(_Callback):
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         strategy = trainer.strategy  # it is shown each loader before Lightning takes its length, and no callback is
-        self._set(strategy, "process_dataloader", functools.partial(self._attend, trainer, strategy.process_dataloader))
+        self._set(
+            strategy, "process_dataloader", functools.partial(self._take_on, trainer, strategy.process_dataloader)
+        )
 
     def teardown(self, trainer: Any, pl_module: Any, stage: Any) -> None:
         while self._undo:
@@ -142,7 +145,7 @@ class SamplerCallback(_Callback):
         if self._epoch is not None:
             _correct(loop, self._epoch)
 
-    def _cycle(self, feed: _Feed) -> None:
+    def _cycle(self, feed: _TrainingLoader) -> None:
         if feed.cycles > 1 and not feed.schedule.progress.cycling:
             self._set(feed.schedule.progress, "cycling", True)
 

@@ -9,12 +9,11 @@ from transformers.trainer_callback import ExportableState
 
 from ..basics import callers
 from ..loaders.data import DataLoader
+from ..reading.schedule import Schedule, schedule_of
+from ..reading.state import OtherSequence
 from ..samplers.base import Sampler
-from ..samplers.reader import Reader
-from ..samplers.schedule import schedule_of
-from ..samplers.state import OtherSequence
 from ._shared import adopt_ranks
-from ._stock import Stock
+from ._trainers_order import TrainersOrder
 from .accelerate import data_parallel, split_batch
 
 __all__ = ["Trainer", "TrainerMixin"]
@@ -41,6 +40,13 @@ def _ours(loader: Any) -> DataLoader[Any]:
         f"this trainer trains on a {type(loader).__name__}, not on the one that gpusample builds. Pass train_sampler= "
         "instead of overriding get_train_dataloader, or make gpusample's the first base: Mine(TrainerMixin, Other)"
     )
+
+
+def _gives_batches(schedule: Schedule) -> bool:
+    """Whether the sampler's own items are lists."""
+    shard = schedule.shard(schedule.current()._replace(position=0)) if schedule.order.numbered else None
+    first = shard.items(0, 1, schedule.target(shard.order)) if shard and shard.count else ()
+    return any(isinstance(item, list) for item in first)
 
 
 class GpusampleState(transformers.TrainerCallback, ExportableState):
@@ -146,7 +152,7 @@ class TrainerMixin:
             A gpusample loader with the settings of the one that the trainer would use.
         """
         theirs, args, sampler = super().get_train_dataloader(), self.args, self.train_sampler  # type: ignore[misc]
-        stock, (rank, world) = Stock(theirs), data_parallel(self.accelerator)
+        stock, (rank, world) = TrainersOrder(theirs), data_parallel(self.accelerator)
         size = split_batch(stock.batch_size, world) if self.accelerator.split_batches else stock.batch_size
         if sampler is None:
             seed = args.seed if args.data_seed is None else args.data_seed
@@ -157,7 +163,7 @@ class TrainerMixin:
         if schedule.ranks.resolve()[1] * schedule.presharded.step < world:
             callers.warn("ranks will train on the same samples: leave num_replicas out of this gpusample sampler")
         settings = {name: getattr(theirs, name) for name in _LOADER_SETTINGS}
-        if Reader(sampler).gives_batches():
+        if _gives_batches(schedule):
             if stock.drop_last and not schedule.drop_last:
                 callers.warn("dataloader_drop_last does not reach gpusample's train_sampler: give that drop_last=True")
             return DataLoader(theirs.dataset, batch_sampler=sampler, **settings)

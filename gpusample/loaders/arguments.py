@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 import torch
 
 from ..basics import callers, checks
+from ..reading.schedule import schedule_of
 from ..samplers.base import Resumable
 from ..samplers.batch import BatchSampler
 from ..samplers.iteration import refuse_override
-from ..samplers.reader import Reader
 from ..samplers.uniform import RandomSampler
 from .converted import MATCHES, converted, converted_batches
 
 
-class Wishes(NamedTuple):
+class SamplerArguments(NamedTuple):
     """A loader's arguments that concern its sampler."""
 
     shuffle: bool | None
@@ -54,41 +54,41 @@ def checked_batches(batches: Any) -> Any:
         checked_sampler(batches.sampler)
     elif not isinstance(batches, Resumable):
         raise _refusal("batch_sampler", batches)
-    elif not Reader(batches).schedule.order.numbered:
+    elif not schedule_of(batches).order.numbered:
         raise TypeError(f"batch_sampler must be batches, not a {type(batches).__name__}: pass that as sampler=")
     refuse_override(batches)
     return batches
 
 
-def _refuse_conflicts(source: Any, wishes: Wishes) -> None:
-    schedule = Reader(source).schedule
+def _refuse_conflicts(source: Any, arguments: SamplerArguments) -> None:
+    schedule = schedule_of(source)
     its_own = schedule.ranks.given | {"pad": schedule.pad}
-    for name, value in wishes.keywords.items():
+    for name, value in arguments.keywords.items():
         if value != its_own.get(name):
             raise ValueError(f"got both a sampler and {name}={value}: give the {name} argument to the sampler")
 
 
-def _refuse_shuffle(wishes: Wishes) -> None:
-    if wishes.shuffle:
+def _refuse_shuffle(arguments: SamplerArguments) -> None:
+    if arguments.shuffle:
         raise ValueError("got both a sampler and shuffle=True: the sampler alone decides the order")
 
 
-def choose_sampler(data: Sized | int, sampler: Any, wishes: Wishes) -> Any:
+def choose_sampler(data: Sized | int, sampler: Any, arguments: SamplerArguments) -> Any:
     if sampler is None:
-        generator = wishes.generator if wishes.seed is None else None
-        return RandomSampler(data, shuffle=bool(wishes.shuffle), generator=generator, **wishes.keywords)
-    _refuse_shuffle(wishes)
+        generator = arguments.generator if arguments.seed is None else None
+        return RandomSampler(data, shuffle=bool(arguments.shuffle), generator=generator, **arguments.keywords)
+    _refuse_shuffle(arguments)
     if type(sampler) in MATCHES:
-        return converted(sampler, wishes.keywords, wishes.generator)
-    _refuse_conflicts(checked_sampler(sampler), wishes)
+        return converted(sampler, arguments.keywords, arguments.generator)
+    _refuse_conflicts(checked_sampler(sampler), arguments)
     return sampler
 
 
-def choose_batches(batches: Any, wishes: Wishes) -> Any:
-    _refuse_shuffle(wishes)
+def choose_batches(batches: Any, arguments: SamplerArguments) -> Any:
+    _refuse_shuffle(arguments)
     if type(batches) is torch.utils.data.BatchSampler and type(batches.sampler) in MATCHES:
-        return converted_batches(batches, converted(batches.sampler, wishes.keywords, wishes.generator))
-    _refuse_conflicts(checked_batches(batches), wishes)
+        return converted_batches(batches, converted(batches.sampler, arguments.keywords, arguments.generator))
+    _refuse_conflicts(checked_batches(batches), arguments)
     return batches
 
 
@@ -97,14 +97,14 @@ class SizeCheck:
 
     _seen: tuple[int, int] | None = None
 
-    def __call__(self, reader: Reader, dataset: Any) -> None:
-        expected = reader.schedule.order.dataset_size
+    def __call__(self, source: Any, dataset: Any) -> None:
+        expected = (order := schedule_of(source).order).dataset_size
         try:
             size = len(dataset)
         except (TypeError, NotImplementedError):
             return
         if not isinstance(dataset, Mapping):  # whose keys may be any numbers
-            reader.schedule.order.confine(size)
+            order.confine(size)
         if expected is not None and expected != size and self._seen != (expected, size):
             self._seen = expected, size
             harm = f"the last {size - expected} are never drawn" if expected < size else "it will draw outside it"

@@ -8,9 +8,9 @@ import torch
 from torch.utils import data
 
 from ..basics import relay
+from ..reading.schedule import schedule_of
 from ..samplers.base import Sampler
 from ..samplers.batch import BatchSampler
-from ..samplers.reader import Reader
 from ..samplers.subset import SubsetRandomSampler
 from ..samplers.uniform import DistributedSampler, RandomSampler, SequentialSampler
 from ..samplers.weighted import WeightedRandomSampler
@@ -41,7 +41,7 @@ class Original:
     def __init__(self, theirs: Any, names: tuple[str, ...], ours: Any) -> None:
         self._theirs, self._ours, self._epoch = theirs, ours, 0
         self._marks = {name: _mark(name, getattr(theirs, name)) for name in names}
-        Reader(ours).schedule.watchers.append(self.follow)
+        schedule_of(ours).refreshers.append(self.follow)
         relay.follow(theirs, self)
 
     def set_epoch(self, epoch: int) -> None:

@@ -7,16 +7,17 @@ from typing import Any, TypeVar
 import torch
 
 from ..basics import checks, seeds
-from ..samplers import trainers
-from ..samplers.attributes import Unread, argument
+from ..diagnostics import loops, trainers
+from ..reading.reader import Reader
+from ..reading.schedule import sampler_of
+from ..reading.state import State
+from ..samplers.attributes import Ignored, argument
 from ..samplers.base import SharesState
 from ..samplers.grouped import GroupedBatchSampler
-from ..samplers.reader import Reader
-from ..samplers.state import State
 from . import seeding
-from .arguments import SizeCheck, Wishes, checked_batches, checked_sampler, choose_batches, choose_sampler
+from .arguments import SamplerArguments, SizeCheck, checked_batches, checked_sampler, choose_batches, choose_sampler
 from .delivery import Delivery
-from .workers import Plan, TorchSupply
+from .workers import IndexFeed, TorchSupply
 
 Item = TypeVar("Item", covariant=True)
 
@@ -70,7 +71,7 @@ class DataLoader(SharesState, torch.utils.data.DataLoader[Item]):
     """
 
     shuffle, seed_samples = argument("shuffle"), argument("seed_samples")
-    epoch, seed, rank, num_replicas, pad = (Unread("Its sampler has that") for _ in range(5))
+    epoch, seed, rank, num_replicas, pad = (Ignored("Its sampler has that") for _ in range(5))
 
     def __init__(
         self,
@@ -106,19 +107,19 @@ class DataLoader(SharesState, torch.utils.data.DataLoader[Item]):
         self.seed_samples = checks.flag("seed_samples", seed_samples)
         if seed_samples and generator is not None and not shuffle and seed is sampler is batch_sampler is None:
             seed = seeds.resolve(None, generator)  # which a sampler that does not shuffle would not ask for
-        wishes = Wishes(shuffle, generator, seed, rank, num_replicas, group, pad)
+        arguments = SamplerArguments(shuffle, generator, seed, rank, num_replicas, group, pad)
         # To predict, Lightning rebuilds a loader around a recorder of batches, which it must be left to iterate.
         recorded = getattr(batch_sampler, "_batch_sampler", None)
         if recorded is not None:
             source = checked_batches(recorded)
         elif batch_sampler is not None:
-            source = batch_sampler = choose_batches(batch_sampler, wishes)
+            source = batch_sampler = choose_batches(batch_sampler, arguments)
         elif batch_size is None and isinstance(sampler, torch.utils.data.BatchSampler):
-            source = sampler = choose_batches(sampler, wishes)
+            source = sampler = choose_batches(sampler, arguments)
         elif batch_size is not None and isinstance(sampler, GroupedBatchSampler):
             raise TypeError("a GroupedBatchSampler yields batches: pass it as batch_sampler=, with no batch_size")
         else:
-            source = sampler = choose_sampler(dataset, sampler, wishes)
+            source = sampler = choose_sampler(dataset, sampler, arguments)
         if generator is not None and generator.device.type != torch.get_default_device().type == "cpu":
             generator = torch.Generator().manual_seed(seeds.resolve(None, generator))  # torch seeds workers on the host
         super().__init__(
@@ -127,12 +128,11 @@ class DataLoader(SharesState, torch.utils.data.DataLoader[Item]):
             persistent_workers=persistent_workers, pin_memory_device=pin_memory_device,
         )  # fmt: skip
         self._source = source if batch_size is None or batch_sampler is not None else self.batch_sampler
-        self._plan, self._check_size = Plan(self._source) if recorded is None else None, SizeCheck()
-        reader = Reader(self._source)
-        reader.schedule.seeds_samples |= self.seed_samples
+        self._feed, self._check_size = IndexFeed(self._source) if recorded is None else None, SizeCheck()
+        loops.watch_of(self._source).seeds_samples |= self.seed_samples
         if batch_sampler is not None:
-            vars(self)["sampler"] = reader.sampler  # trainers look here to learn that the loader shards itself
-        self._check_size(reader, dataset)
+            vars(self)["sampler"] = sampler_of(self._source)  # where trainers learn that the loader shards itself
+        self._check_size(self._source, dataset)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("batch_size", "drop_last") and "_source" in self.__dict__:
@@ -147,18 +147,12 @@ class DataLoader(SharesState, torch.utils.data.DataLoader[Item]):
         Returns:
             Five plain values, equal on all ranks, that resume with any batch size and any number of ranks.
         """
-        progress = self._schedule.progress
-        cursor = progress.bookmark().following()
-        if cursor and cursor.running and not (cursor.owner and cursor.owner() is not self._source):
-            progress.warn(
-                "something other than this gpusample loader is reading its sampler, perhaps ahead of training, so a "
-                f"resume from this state may skip batches. With Accelerate, use {trainers.PREPARE}"
-            )
+        loops.check_reader(self._schedule, self._source)
         return super().state_dict()
 
     @property
     def _index_sampler(self) -> Any:
-        return self.batch_sampler if self._plan is None else self._plan
+        return self.batch_sampler if self._feed is None else self._feed
 
     def _requests(self, reader: Reader, items: Iterable[Any]) -> Iterator[Any]:
         """What the dataset is asked for."""
@@ -175,23 +169,22 @@ class DataLoader(SharesState, torch.utils.data.DataLoader[Item]):
 
     def _supply(self, reader: Reader) -> TorchSupply:
         if reader.schedule.endless:
-            trainers.check_endless_loader()
-        assert self._plan is not None
-        return TorchSupply(self, self._plan, self._requests(reader, reader.items()))
+            trainers.refuse_read_ahead()
+        assert self._feed is not None
+        return TorchSupply(self, self._feed, self._requests(reader, reader.items()))
 
     def _recorded(self) -> Iterator[Any]:
         if not self.seed_samples:
             return super().__iter__()
         recorder: Any = self.batch_sampler
-        twin, plan = copy.copy(self), Plan(self._source)
-        twin._plan, plan.indices = plan, seeding.tickets(Reader(self._source), recorder, True)
+        twin, feed = copy.copy(self), IndexFeed(self._source)
+        twin._feed, feed.indices = feed, seeding.tickets(Reader(self._source), recorder, True)
         return torch.utils.data.DataLoader.__iter__(twin)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        if self._plan is None:
+        if self._feed is None:
             return self._recorded()
         if isinstance(self._source, torch.utils.data.BatchSampler):
             checked_sampler(self._source.sampler)  # which may have been assigned since
-        reader = Reader(self._source, self).for_a_loop()
-        self._check_size(reader, self.dataset)
-        return Delivery(reader, self._supply, self)
+        self._check_size(self._source, self.dataset)
+        return Delivery(self._source, self._supply, self)

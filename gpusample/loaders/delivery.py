@@ -1,9 +1,10 @@
 """A loader's iterator."""
 
 from collections.abc import Callable, Iterator, Sized
-from typing import Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
-from ..samplers.reader import Reader
+from ..diagnostics.loops import check_cycle
+from ..reading.reader import Reader
 
 Batch = TypeVar("Batch", covariant=True)
 
@@ -26,9 +27,10 @@ class Supply(Protocol[Batch]):
 class Delivery(Iterator[Batch], Generic[Batch]):
     """Counts batches as it delivers them. It is no generator, which would end at the first error."""
 
-    def __init__(self, reader: Reader, supply: Callable[[Reader], Supply[Batch]], loader: Sized) -> None:
-        self._reader, self._open, self._loader = reader, supply, loader
+    def __init__(self, source: Any, supply: Callable[[Reader], Supply[Batch]], loader: Sized) -> None:
         self._supply: Supply[Batch] | None = None
+        self._reader, self._open, self._loader = Reader(source, loader), supply, loader
+        check_cycle(self._reader.schedule)
 
     def __len__(self) -> int:
         return len(self._loader)
@@ -58,7 +60,7 @@ class Delivery(Iterator[Batch], Generic[Batch]):
             return batch
         except Exception as error:
             if supply and supply.skipped:
-                reader.skip_failed()
+                reader.advance(failed=True)
             if supply and isinstance(error, StopIteration):
                 raise RuntimeError("the dataset raised StopIteration, which would end the epoch early") from error
             raise

@@ -9,7 +9,7 @@ import torch
 
 from ..basics import generators, seeds
 from ..functions.split import Part
-from ..samplers.reader import Reader
+from ..reading.reader import Reader
 
 
 class Ticket(NamedTuple):

@@ -8,11 +8,11 @@ import torch
 from torch.utils.data import Subset, TensorDataset
 
 from ..basics import memory
-from ..samplers.attributes import Fixed, Setting, Unread
+from ..reading.reader import Reader
+from ..samplers.attributes import Fixed, Ignored, Setting
 from ..samplers.base import SharesState
 from ..samplers.batch import BatchSampler
-from ..samplers.reader import Reader
-from .arguments import SizeCheck, Wishes, choose_sampler
+from .arguments import SamplerArguments, SizeCheck, choose_sampler
 from .delivery import Delivery
 
 Tensors = tuple[torch.Tensor, ...] | dict[Any, torch.Tensor]
@@ -123,7 +123,7 @@ class TensorLoader(SharesState):
 
     sampler, batch_size, drop_last = _of_batches("sampler"), _of_batches("batch_size"), _of_batches("drop_last")
     shuffle = Fixed("Make a new one with shuffle=")
-    epoch, seed, rank, num_replicas, pad = (Unread("Its sampler has that") for _ in range(5))
+    epoch, seed, rank, num_replicas, pad = (Ignored("Its sampler has that") for _ in range(5))
 
     def __init__(
         self,
@@ -139,18 +139,17 @@ class TensorLoader(SharesState):
         pad: bool = True,
     ) -> None:
         self.tensors, self._check_size = _checked(_unpacked(tensors)), SizeCheck()
-        wishes = Wishes(shuffle, None, seed, rank, num_replicas, group, pad)
-        sampler = choose_sampler(len(_values(self.tensors)[0]), sampler, wishes)
+        arguments = SamplerArguments(shuffle, None, seed, rank, num_replicas, group, pad)
+        sampler = choose_sampler(len(_values(self.tensors)[0]), sampler, arguments)
         self._source = BatchSampler(sampler, batch_size, drop_last)
-        self._reader()
+        self._check()
 
-    def _reader(self) -> Reader:
-        reader, first = Reader(self._source, self), _values(_checked(self.tensors))[0]
-        reader.schedule.order.confine(len(first))
-        if (bound := reader.schedule.order.bound) > len(first):
-            raise ValueError(f"sampler draws from {bound} items, but the tensors have {len(first)} rows")
-        self._check_size(reader, first)
-        return reader
+    def _check(self) -> None:
+        order, first = self._schedule.order, _values(_checked(self.tensors))[0]
+        order.confine(len(first))
+        if order.bound > len(first):
+            raise ValueError(f"sampler draws from {order.bound} items, but the tensors have {len(first)} rows")
+        self._check_size(self._source, first)
 
     def __len__(self) -> int:
         return len(self._source)
@@ -159,4 +158,5 @@ class TensorLoader(SharesState):
         return _Gather(_checked(self.tensors), reader)
 
     def __iter__(self) -> Iterator[Any]:
-        return Delivery(self._reader().for_a_loop(), self._supply, self)
+        self._check()
+        return Delivery(self._source, self._supply, self)

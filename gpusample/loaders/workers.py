@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 
-class Plan:
+class IndexFeed:
     """Stands for the sampler in torch's iterator. Reading ahead here moves no state."""
 
     indices: Iterator[Any] | None = None  # set while an iterator starts
@@ -35,19 +35,19 @@ class TorchSupply:
 
     skipped = False
 
-    def __init__(self, loader: torch.utils.data.DataLoader[Any], plan: Plan, indices: Iterator[Any]) -> None:
-        self._loader, self._plan, self._taken = loader, plan, 0
+    def __init__(self, loader: torch.utils.data.DataLoader[Any], feed: IndexFeed, indices: Iterator[Any]) -> None:
+        self._loader, self._feed, self._taken = loader, feed, 0
         self._failures: list[bool] = []
-        plan.indices, plan.starts = _watched(indices, self._failures), plan.starts + 1
-        self._start = plan.starts
+        feed.indices, feed.starts = _watched(indices, self._failures), feed.starts + 1
+        self._start = feed.starts
         try:
             self._iterator: Any = torch.utils.data.DataLoader.__iter__(loader)
         finally:
-            plan.indices = None
+            feed.indices = None
 
     @property
     def usable(self) -> bool:
-        return self._iterator is not None and (self._start == self._plan.starts or not self._loader.persistent_workers)
+        return self._iterator is not None and (self._start == self._feed.starts or not self._loader.persistent_workers)
 
     def __next__(self) -> Any:
         try:

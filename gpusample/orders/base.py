@@ -1,8 +1,10 @@
 """What every order provides."""
 
 import hashlib
+import itertools
 from abc import ABC, abstractmethod
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,13 +19,19 @@ Fields = dict[str, str]  # the parts of a description, by name
 PAST_FIELDS = ("stages", "sources")  # those that `Order.past` may add
 
 
-class Members(NamedTuple):
-    """Batches whose indices are those of another order, at some places from the start of an epoch."""
+# lookup(order, seed, epoch, positions) computes that order's indices there, wherever the caller wants them.
+Lookup = Callable[["Order", int, int, np.ndarray | range], torch.Tensor]
 
-    order: "Order"
-    epoch: int
-    places: np.ndarray
-    ends: np.ndarray  # of each batch among them
+
+class Batches:
+    """Lists of indices, which lie end to end in one tensor until they are iterated."""
+
+    def __init__(self, indices: torch.Tensor, ends: np.ndarray) -> None:
+        self.indices, self._ends = indices, ends
+
+    def __iter__(self) -> Iterator[list[int]]:
+        indices = self.indices.tolist()
+        return (indices[start:end] for start, end in itertools.pairwise([0, *self._ends.tolist()]))
 
 
 class Order(ABC):
@@ -36,6 +44,7 @@ class Order(ABC):
 
     # A numbered order's items are Python objects, such as batches. Tensors hold their numbers, for `decode`.
     numbered = False
+    batches = False  # whether those are batches that nothing should batch again
     decoded_at_once = 2048
 
     length: int  # positions in an epoch
@@ -60,13 +69,9 @@ class Order(ABC):
         epochs, position = (0, position) if self.numbered else divmod(position, self.length)
         return Span((epoch + epochs) & MASK64, position, step, self.length)
 
-    def decode(self, numbers: np.ndarray, seed: int, epoch: int) -> list[Any]:
+    def decode(self, numbers: np.ndarray, seed: int, epoch: int, lookup: Lookup) -> Iterable[Any]:
         """The items behind what `at` or `fill` gave for that epoch."""
         return numbers.tolist()
-
-    def members(self, numbers: np.ndarray, epoch: int) -> Members | None:
-        """In place of `decode`, for batches that kernels compute."""
-        return None
 
     def snapshot(self, seed: int, epoch: int) -> "Order":
         """What one iteration reads. An order that rests on something changeable fixes it here."""
@@ -144,7 +149,7 @@ class NumberedOrder(Order):
         return positions
 
     @abstractmethod
-    def decode(self, numbers: np.ndarray, seed: int, epoch: int) -> list[Any]: ...
+    def decode(self, numbers: np.ndarray, seed: int, epoch: int, lookup: Lookup) -> Iterable[Any]: ...
 
 
 def digest(*values: np.ndarray | str) -> str:

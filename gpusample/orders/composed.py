@@ -1,5 +1,6 @@
 """Orders that read other orders."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -7,23 +8,23 @@ import torch
 
 from gpusample_kernels.spec import MASK64, Span
 
-from .base import Fields, Kernels, Members, Order
+from .base import Fields, Kernels, Lookup, Order
 
 
-class Reading(Order):
+class Derived(Order):
     """An order whose items are those of `source`."""
 
     def __init__(self, source: Order, note: str, *others: Order) -> None:
         self.source, self._note, self.parts = source, note, (source, *others)
         self.description = source.description + note
         self.length, self.bound, self.dataset_size = source.length, source.bound, source.dataset_size
-        self.numbered, self.decoded_at_once = source.numbered, source.decoded_at_once
+        self.numbered, self.batches, self.decoded_at_once = source.numbered, source.batches, source.decoded_at_once
         self.families = tuple(family for part in self.parts for family in part.families)
         self.threadsafe = all(part.threadsafe for part in self.parts)
         self.random = any(part.random for part in self.parts)
 
 
-class Recut(Reading):
+class Recut(Derived):
     """The source's epochs laid end to end, and cut into epochs of `length`."""
 
     def __init__(self, source: Order, length: int) -> None:
@@ -45,11 +46,8 @@ class Recut(Reading):
     def hold(self, seed: int, epoch: int) -> None:
         self.source.hold(seed, self._start(epoch)[0])
 
-    def decode(self, numbers: np.ndarray, seed: int, epoch: int) -> list[Any]:
-        return self.source.decode(numbers, seed, self._start(epoch)[0])
-
-    def members(self, numbers: np.ndarray, epoch: int) -> Members | None:
-        return self.source.members(numbers, self._start(epoch)[0])
+    def decode(self, numbers: np.ndarray, seed: int, epoch: int, lookup: Lookup) -> Iterable[Any]:
+        return self.source.decode(numbers, seed, self._start(epoch)[0], lookup)
 
     def description_at(self, seed: int, epoch: int, position: int) -> str:
         return self.source.description_at(seed, *self._start(epoch, position)) + self._note
@@ -64,7 +62,7 @@ class Recut(Reading):
         return self.source.advice(world, self.length)
 
 
-class Rearranged(Reading):
+class Rearranged(Derived):
     """Each epoch of the source, read at the positions that the same epoch of `picker` gives. Their lengths agree."""
 
     def __init__(self, source: Order, picker: Order, note: str = "") -> None:
@@ -82,11 +80,8 @@ class Rearranged(Reading):
         self.picker.fill(kernels, picked, seed, span)
         out.copy_(self.source.at(kernels, picked, seed, span.epoch))
 
-    def decode(self, numbers: np.ndarray, seed: int, epoch: int) -> list[Any]:
-        return self.source.decode(numbers, seed, epoch)
-
-    def members(self, numbers: np.ndarray, epoch: int) -> Members | None:
-        return self.source.members(numbers, epoch)
+    def decode(self, numbers: np.ndarray, seed: int, epoch: int, lookup: Lookup) -> Iterable[Any]:
+        return self.source.decode(numbers, seed, epoch, lookup)
 
     def description_at(self, seed: int, epoch: int, position: int) -> str:
         return self.source.description_at(seed, epoch, position) + self._note

@@ -11,7 +11,7 @@ import torch
 from gpusample_kernels.spec import MASK64
 
 from ..basics import callers, checks, generators, relay, seeds
-from .base import NumberedOrder
+from .base import Lookup, NumberedOrder
 from .listing import Listing
 from .subset import refuse_index
 
@@ -133,7 +133,7 @@ class CustomOrder(NumberedOrder):
     def confine(self, size: int) -> None:
         self._limit = size
 
-    def decode(self, numbers: np.ndarray, seed: int, epoch: int) -> list[Any]:
+    def decode(self, numbers: np.ndarray, seed: int, epoch: int, lookup: Lookup) -> Iterable[Any]:
         items = []
         for run in np.split(numbers, np.flatnonzero(np.diff(numbers // max(self.length, 1))) + 1):
             if len(run):

@@ -7,7 +7,7 @@ from gpusample_kernels.spec import MASK64, Span
 
 from ..basics import seeds
 from ..devices.tables import Table
-from .base import KernelOrder, Kernels, Members, Order, digest
+from .base import Batches, KernelOrder, Kernels, Lookup, Order, digest
 from .buckets import Buckets
 from .chunks import Windows
 from .permutation import SliceOrder
@@ -52,7 +52,7 @@ class GroupedOrder(Order):
     """
 
     families = ("permutation", "windows")
-    numbered, bound = True, 0
+    numbered, batches, bound = True, True, 0
 
     def __init__(self, buckets: Buckets, whole: bool, together: int, fixed: bool) -> None:
         self.buckets, self.together, self._fixed = buckets, together, fixed
@@ -92,13 +92,18 @@ class GroupedOrder(Order):
             positions = positions + rest * ((place < runs) & (run >= gap))
         return positions + (run - place) * self.together
 
-    def members(self, numbers: np.ndarray, epoch: int) -> Members:
-        later, numbers = np.divmod(numbers, max(self.length, 1))
-        least, (_, edges, sizes, _) = int(later.min()) if len(later) else 0, self.buckets
+    def decode(self, numbers: np.ndarray, seed: int, epoch: int, lookup: Lookup) -> Batches:
+        skipped = int(numbers.min()) // self.length if len(numbers) else 0
+        places, ends = self.places(numbers - skipped * self.length)
+        return Batches(lookup(self.parts[0], seed, epoch + skipped & MASK64, places), ends)
+
+    def places(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Those of some batches' items on the line of buckets, and where each batch ends among them."""
+        (later, numbers), (_, edges, sizes, _) = np.divmod(numbers, max(self.length, 1)), self.buckets
         bucket = np.searchsorted(self._firsts, numbers, "right") - 1
         starts = edges[bucket] + (numbers - self._firsts[bucket]) * sizes[bucket]
         counts = np.minimum(sizes[bucket], edges[bucket + 1] - starts)
         ends = counts.cumsum()
-        places = np.repeat(starts + (later - least) * edges[-1] - (ends - counts), counts)
+        places = np.repeat(starts + later * edges[-1] - (ends - counts), counts)
         places += np.arange(len(places))
-        return Members(self.parts[0], epoch + least & MASK64, places, ends)
+        return places, ends

@@ -50,7 +50,7 @@ class Fixed(Setting):
         instance.__dict__[self.name] = value  # a subclass may have its own use for the name
 
 
-class Unread(Setting):
+class Ignored(Setting):
     """A name that looks like a setting and is none. Programs may have a use of their own for it, so it only warns."""
 
     def __init__(self, advice: str) -> None:

@@ -9,16 +9,19 @@ from typing import Any, Self, TypeVar
 
 import torch
 
-from ..basics import checks, memory, tracers
+from ..basics import checks, distributed, memory, tracers
 from ..compute import dispatch
 from ..devices import choice
 from ..devices.choice import Device
-from . import collectives, pieces
-from .attributes import Fixed, Setting, Unread, argument, is_built
-from .cursor import Point
+from ..diagnostics.loops import Watch, watch_of
+from ..orders.base import Order
+from ..reading import pieces
+from ..reading.plan import Point
+from ..reading.ranks import Ranks
+from ..reading.schedule import Schedule, Scheduled, schedule_of
+from ..reading.state import State
+from .attributes import Fixed, Ignored, Setting, argument, is_built
 from .iteration import Iterated
-from .schedule import Schedule, Scheduled, schedule_of
-from .state import State
 
 Documented = TypeVar("Documented", bound=Callable[..., Any])
 
@@ -35,6 +38,7 @@ epoch_size: Cut that endless sequence into epochs of this many samples (or batch
 device: Where to compute. "auto" uses the GPU that the process already uses, and never starts CUDA. Tensors land
     on a device that is named, and otherwise on the CPU.
 block_size: The most indices to compute at once."""
+_COMMON_NAMES = re.findall(r"^\w+", _COMMON, re.MULTILINE)
 
 
 def with_common_arguments(documented: Documented) -> Documented:
@@ -45,6 +49,17 @@ def with_common_arguments(documented: Documented) -> Documented:
         common = re.sub(r"drop_last: .*\n", "", _COMMON) if own else _COMMON
         documented.__doc__ = before + textwrap.indent(common, before.rpartition("\n")[2]).lstrip() + after
     return documented
+
+
+def schedule_from(order: Order, arguments: dict[str, Any], **others: Any) -> Schedule:
+    """`arguments` are a constructor's `locals()`, of which it takes the common ones."""
+    common = common_arguments(arguments)
+    ranks = Ranks(common.pop("rank"), common.pop("num_replicas"), common.pop("group"))
+    return Schedule(order, ranks, **common | others)
+
+
+def common_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
+    return {name: arguments[name] for name in _COMMON_NAMES}
 
 
 def _flag(name: str, doc: str) -> Setting:
@@ -70,6 +85,9 @@ class Resumable(Iterated):
     """A sampler with a state."""
 
     seed = Setting(lambda self: self._schedule.seed, lambda self, seed: self._schedule.set_seed(seed), "The seed.")
+
+    def __init__(self, schedule: Schedule) -> None:
+        self._schedule, schedule.progress.observer = schedule, Watch()
 
     def __copy__(self) -> Self:
         """A copy has a place of its own."""
@@ -133,7 +151,7 @@ class Sampler(Resumable, torch.utils.data.DistributedSampler[int]):
     shuffle, replacement = argument("shuffle"), argument("replacement")
     generator = Fixed("A generator only gives the seed, at construction. Assign seed, or call set_epoch")
     weights = Fixed("Make a new one with other weights")
-    endless, epoch_size = Unread("Make a new one with endless="), Unread("Make a new one with epoch_size=")
+    endless, epoch_size = Ignored("Make a new one with endless="), Ignored("Make a new one with epoch_size=")
 
     __class_getitem__ = classmethod(types.GenericAlias)  # type: ignore[var-annotated]
 
@@ -146,11 +164,11 @@ class Sampler(Resumable, torch.utils.data.DistributedSampler[int]):
         if not isinstance(schedule, Schedule):
             raise TypeError("gpusample.Sampler is only a base: for an order of your own, use gpusample.CustomSampler")
         self.__dict__["shuffle"] = schedule.order.random
-        self._schedule = schedule
+        Resumable.__init__(self, schedule)
 
     def _assign_epoch(self, epoch: int) -> None:
         if vars(self).get("_assigning"):  # a subclass's set_epoch assigns it, as torch's does
-            return self._schedule.set_epoch(checks.integer("epoch", epoch))
+            return Sampler.set_epoch(self, epoch)
         self._assigning = True
         try:
             self.set_epoch(epoch)
@@ -191,7 +209,7 @@ class Sampler(Resumable, torch.utils.data.DistributedSampler[int]):
         """
         mine = self.state_dict()
         rules = {"num_replicas": self.num_replicas, "drop_last": self.drop_last, "pad": self.pad}
-        collectives.check_agreement(self._schedule.fields(mine.pop("order")) | mine | rules, group)
+        distributed.check_agreement(self._schedule.fields(mine.pop("order")) | mine | rules, group)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next iteration's epoch.
@@ -199,7 +217,8 @@ class Sampler(Resumable, torch.utils.data.DistributedSampler[int]):
         Args:
             epoch: Its number, from 0. A loaded state still holds, unless this is later than the state's epoch.
         """
-        self._schedule.set_epoch(checks.integer("epoch", epoch))
+        watch_of(self).setting_epoch(self._schedule, epoch := checks.integer("epoch", epoch))
+        self._schedule.progress.set_epoch(epoch)
 
     def seek(self, position: int) -> None:
         """Skip or go back within the current epoch. A loop that is running goes on from there.
@@ -236,10 +255,10 @@ class Sampler(Resumable, torch.utils.data.DistributedSampler[int]):
         count = limit - start if count is None else checks.integer("count", count, 0, limit - start, IndexError)
         target = None if device is None else choice.target_for(device)
         landing = target.device if target else schedule.placement.landing()
+        target = target or schedule.target(shard.order)
         if shard.order.numbered:
-            return pieces.flattened(shard, start, count, target or schedule.target(shard.order), landing)
-        out = memory.empty((count,), torch.int64, landing)
-        return dispatch.fill(shard.job, out, target or schedule.target(shard.order), start)
+            return pieces.as_indices(shard.items(start, count, target, landing), landing, flatten=True)
+        return dispatch.fill(shard.job, memory.empty((count,), torch.int64, landing), target, start)
 
 
 class SharesState(Scheduled):

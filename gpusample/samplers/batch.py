@@ -5,10 +5,10 @@ from typing import Any
 import torch
 
 from ..basics import checks
+from ..reading.pieces import Output
 from .attributes import Setting
 from .base import Sampler, SharesState
 from .iteration import Iterated, refuse_override
-from .pieces import Output
 
 
 def _checked_output(name: str, output: Any) -> Output:

@@ -10,9 +10,7 @@ from ..basics import checks
 from ..devices.choice import Device
 from ..orders.chunks import MOST_CHUNKS, ChunkOrder
 from .attributes import argument
-from .base import Sampler, with_common_arguments
-from .ranks import Ranks
-from .schedule import Schedule
+from .base import Sampler, common_arguments, schedule_from, with_common_arguments
 
 
 @with_common_arguments
@@ -54,11 +52,7 @@ class ChunkSampler(Sampler):
     ) -> None:
         window, lanes = checks.integer("window", window, 1), checks.integer("lanes", lanes, 1, MOST_CHUNKS)
         self._chunks = ChunkOrder(checks.size_array(sizes, MOST_CHUNKS, 0), window, lanes)
-        schedule = Schedule(
-            self._chunks, Ranks(rank, num_replicas, group), seed=seed, generator=generator, drop_last=drop_last,
-            pad=pad, endless=endless, epoch_size=epoch_size, device=device, block_size=block_size,
-        )  # fmt: skip
-        super().__init__(schedule)
+        super().__init__(schedule_from(self._chunks, locals()))
 
     @classmethod
     @with_common_arguments
@@ -98,10 +92,7 @@ class ChunkSampler(Sampler):
             raise ValueError(
                 f"chunk_size must be at least {-(-size // MOST_CHUNKS)}, for at most 2^24 chunks, got {each}"
             )
-        sampler = cls(
-            np.minimum(each, size - each * np.arange(count)), window=window, lanes=lanes, seed=seed,
-            generator=generator, rank=rank, num_replicas=num_replicas, group=group, drop_last=drop_last, pad=pad,
-            endless=endless, epoch_size=epoch_size, device=device, block_size=block_size,
-        )  # fmt: skip
+        sizes = np.minimum(each, size - each * np.arange(count))
+        sampler = cls(sizes, window=window, lanes=lanes, **common_arguments(locals()))
         sampler._schedule.dataset = data_source
         return sampler

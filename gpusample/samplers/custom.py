@@ -7,11 +7,9 @@ import torch
 from ..basics import relay, seeds
 from ..devices.choice import Device
 from ..orders.custom import CustomOrder, is_fixed, layers
+from ..reading.state import OtherSequence, State
 from .attributes import argument
-from .base import Sampler, with_common_arguments
-from .ranks import Ranks
-from .schedule import Schedule
-from .state import OtherSequence, State
+from .base import Sampler, schedule_from, with_common_arguments
 
 
 @with_common_arguments
@@ -54,10 +52,7 @@ class CustomSampler(Sampler):
         given = seeds.check(seed, generator) is not None or generator is not None
         seed = seeds.resolve(seed, generator) if given or not is_fixed(source) else 0
         self.source, self._custom = source, CustomOrder(source, seed)
-        schedule = Schedule(
-            self._custom, Ranks(rank, num_replicas, group), seed=seed if given else None, drop_last=drop_last, pad=pad,
-            endless=endless, epoch_size=epoch_size, device=device, block_size=block_size,
-        )  # fmt: skip
+        schedule = schedule_from(self._custom, locals(), seed=seed if given else None, generator=None)
         schedule.seed = seed
         super().__init__(schedule)
         for layer in layers(source):

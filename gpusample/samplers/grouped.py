@@ -7,15 +7,13 @@ import numpy as np
 import torch
 
 from ..basics import callers, checks, tracers
-from ..basics.columns import aligned
-from ..devices.choice import Device
+from ..basics.text import aligned
+from ..compute.dispatch import lookup
+from ..devices.choice import CPU, Device
 from ..orders import buckets
 from ..orders.grouped import GroupedOrder
 from .attributes import argument
-from .base import Sampler, with_common_arguments
-from .ranks import Ranks
-from .schedule import Schedule
-from .shard import Shard
+from .base import Sampler, common_arguments, schedule_from, with_common_arguments
 
 
 @with_common_arguments
@@ -62,10 +60,7 @@ class GroupedBatchSampler(Sampler):
     ) -> None:
         self._size = checks.integer("batch_size", batch_size, 1, buckets.MOST_ITEMS)
         self.max_tokens = None
-        self._build(
-            buckets.by_group(groups, self._size), together, Ranks(rank, num_replicas, group), drop_last, seed=seed,
-            generator=generator, pad=pad, endless=endless, epoch_size=epoch_size, device=device, block_size=block_size,
-        )  # fmt: skip
+        self._build(buckets.by_group(groups, self._size), together, common_arguments(locals()))
 
     @classmethod
     @with_common_arguments
@@ -116,18 +111,13 @@ class GroupedBatchSampler(Sampler):
         self = cls.__new__(cls)
         self._size = None if batch_size is None else checks.integer("batch_size", batch_size, 1, buckets.MOST_ITEMS)
         self.max_tokens = max_tokens
-        self._build(
-            buckets.by_length(lengths, self._size, max_tokens), together, Ranks(rank, num_replicas, group),
-            drop_last, seed=seed, generator=generator, pad=pad, endless=endless, epoch_size=epoch_size, device=device,
-            block_size=block_size,
-        )  # fmt: skip
+        self._build(buckets.by_length(lengths, self._size, max_tokens), together, common_arguments(locals()))
         return self
 
-    def _build(self, sorted_: buckets.Buckets, together: int, ranks: Ranks, drop_last: bool, **common: Any) -> None:
+    def _build(self, sorted_: buckets.Buckets, together: int, common: dict[str, Any]) -> None:
         self.together, fixed = checks.integer("together", together, 1), self.max_tokens is None
-        self._grouped = order = GroupedOrder(
-            sorted_, checks.flag("drop_last", drop_last) and fixed, self.together, fixed
-        )
+        whole = checks.flag("drop_last", common["drop_last"]) and fixed
+        self._grouped = order = GroupedOrder(sorted_, whole, self.together, fixed)
         if len(lost := np.flatnonzero(order.counts == 0)):
             callers.warn(
                 f"drop_last=True leaves out {np.diff(sorted_.edges)[lost].sum()} items in every epoch, from item "
@@ -139,8 +129,7 @@ class GroupedBatchSampler(Sampler):
                 f"groups has {len(order.counts)} different values for {len(sorted_.items)} items, so most batches have "
                 "one item. Round the values into fewer groups or, for lengths, use GroupedBatchSampler.by_length"
             )
-        Sampler.__init__(self, Schedule(order, ranks, drop_last=drop_last, **common))
-        self._schedule.grouped = True
+        Sampler.__init__(self, schedule_from(order, common))
 
     @tracers.uncompiled
     def summary(self) -> str:
@@ -151,7 +140,7 @@ class GroupedBatchSampler(Sampler):
             ones and, with `max_tokens`, the real tokens over the budget. Those two are the current epoch's.
         """
         order, schedule = self._grouped, self._schedule
-        _, _, places, ends = order.members(np.arange(order.length), 0)
+        places, ends = order.places(np.arange(order.length))
         sizes, lengths = np.diff(ends, prepend=0), order.buckets.lengths
         rows = [("items", f"{len(places):,}"), ("groups" if lengths is None else "buckets", f"{len(order.counts):,}")]
         if left_out := len(order.buckets.items) - len(places):
@@ -160,8 +149,8 @@ class GroupedBatchSampler(Sampler):
         if order.length:
             rows.append(("batch size", f"{sizes.min():,} to {sizes.max():,}, mean {sizes.mean():,.1f}"))
         if order.length and lengths is not None:
-            shuffle = Shard(order.shuffle, self.seed, None, self.epoch, 0)  # only the last bucket can be cut short
-            lengths = lengths[shuffle.numbers(0, len(places), schedule.target(order))]
+            listed = range(len(places))  # only the last bucket can be cut short
+            lengths = lengths[lookup(schedule.target(order), CPU, order.shuffle, self.seed, self.epoch, listed).numpy()]
             real, padded = lengths.sum(dtype=np.float64), (sizes * np.maximum.reduceat(lengths, ends - sizes)).sum()
             rows.append(("padded / real tokens", f"{padded / real if real else 1:.3f}"))
             if self.max_tokens:

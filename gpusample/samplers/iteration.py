@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from typing import Any, Self
 
 from ..basics import callers
-from .reader import Reader
-from .schedule import Scheduled
-from .state import State
+from ..diagnostics.loops import check_cycle
+from ..reading.reader import Reader
+from ..reading.schedule import Scheduled
+from ..reading.state import State
 
 
 def _raising(error: BaseException) -> Iterator[Any]:
@@ -45,14 +46,15 @@ class Iteration(itertools.chain):
         return self._reader.state_dict()
 
     def load_state_dict(self, state_dict: State) -> None:
-        self._reader.load_state_dict(state_dict)
+        self._reader.sampler.load_state_dict(state_dict)
 
 
 class Iterated(Scheduled):
     """A sampler or a batch sampler."""
 
     def __iter__(self) -> Iteration:
-        return Iteration.over(Reader(self).for_a_loop())
+        check_cycle(self._schedule)
+        return Iteration.over(Reader(self))
 
 
 def refuse_override(source: object) -> None:

@@ -10,17 +10,17 @@ import torch
 from gpusample_kernels.spec import WINDOW
 
 from ..basics import callers, checks, tracers
-from ..basics.columns import aligned
-from ..devices.choice import Device
+from ..basics.text import aligned
+from ..compute.dispatch import lookup
+from ..devices.choice import CPU, Device
 from ..orders.base import Order
 from ..orders.composed import Recut
 from ..orders.mixture import MixtureOrder, Nested, lengths_of
 from ..orders.weights import powers, source_weights
-from .attributes import Fixed, Unread
-from .base import Sampler, with_common_arguments
-from .ranks import WHOLE, Ranks
-from .schedule import Schedule, schedule_of
-from .shard import Shard
+from ..reading.ranks import WHOLE
+from ..reading.schedule import Schedule, schedule_of
+from .attributes import Fixed, Ignored
+from .base import Sampler, schedule_from, with_common_arguments
 
 
 def _still_the_same(number: int, source: Schedule, order: Order, seed: int) -> None:
@@ -36,7 +36,7 @@ def _sources(given: Any) -> tuple[list[int], dict[int, Nested], list[Any]]:
     """The sources' sizes, the orders of those that have their own, and what watches those for changes."""
     if not isinstance(given, list | tuple):
         return checks.sizes_of(given), {}, []
-    sizes, nested, watchers = list(given), {}, []
+    sizes, nested, refreshers = list(given), {}, []
     for i, source in enumerate(given):
         if type(source) is int or not isinstance(source, torch.utils.data.Sampler | torch.utils.data.DataLoader):
             continue
@@ -55,7 +55,7 @@ def _sources(given: Any) -> tuple[list[int], dict[int, Nested], list[Any]]:
                 )
             continue
         schedule.refresh()
-        if schedule.progress.bookmark().saved() != (0, 0):
+        if schedule.progress.now().point != (0, 0):
             callers.warn(
                 f"the sampler in sizes[{i}] is not at its start, but a mixture reads it from its start. To add "
                 "sources to a run, it must be a MixtureSampler from the first step, if only of one source"
@@ -65,13 +65,13 @@ def _sources(given: Any) -> tuple[list[int], dict[int, Nested], list[Any]]:
         if order.description == f"shuffle size={size} num_samples={size}":  # what a source gets anyway
             continue
         nested[i] = Nested(order, schedule.seed if schedule.seeded else None)
-        watchers.append(functools.partial(_still_the_same, i, schedule, schedule.order, schedule.seed))
+        refreshers.append(functools.partial(_still_the_same, i, schedule, schedule.order, schedule.seed))
         if getattr(order, "lanes", 1) > 1:
             callers.warn(
                 f"the lanes of sizes[{i}] do not keep to their ranks inside a mixture: every rank reads every chunk, "
                 "and needs room for all lanes' windows. Use lanes=1 there"
             )
-    return checks.sizes_of(sizes), nested, watchers
+    return checks.sizes_of(sizes), nested, refreshers
 
 
 def _shares(sizes: list[int], weights: Any, alpha: float | None) -> list[float] | list[int]:
@@ -108,7 +108,7 @@ class MixtureSampler(Sampler):
     """
 
     weights = Fixed("They are those that it starts with. Make a new one with stages=, and load this one's state")
-    stages = Unread("Make a new one with stages=, and load this one's state")
+    stages = Ignored("Make a new one with stages=, and load this one's state")
 
     def __init__(
         self,
@@ -130,17 +130,14 @@ class MixtureSampler(Sampler):
         device: Device | None = "auto",
         block_size: int | None = None,
     ) -> None:
-        sizes, nested, watchers = _sources(sizes)
+        sizes, nested, refreshers = _sources(sizes)
         length = None if num_samples is None else checks.integer("num_samples", num_samples)
         shares = _shares(lengths_of(sizes, nested), weights, alpha)
         self._mixture = order = MixtureOrder(sizes, shares, length, stages, nested)
         vars(self).setdefault("weights", tuple(shares))  # a subclass may have its own
         vars(self).setdefault("stages", None if stages is None else dict(stages))
-        schedule = Schedule(
-            order, Ranks(rank, num_replicas, group), seed=seed, generator=generator, drop_last=drop_last, pad=pad,
-            endless=endless, epoch_size=epoch_size, device=device, block_size=block_size,
-        )  # fmt: skip
-        schedule.watchers += watchers
+        schedule = schedule_from(order, locals())
+        schedule.refreshers += refreshers
         super().__init__(schedule)
 
     @tracers.uncompiled
@@ -155,7 +152,7 @@ class MixtureSampler(Sampler):
         drawn, seed = state["epoch"] * schedule.order.length + state["position"], state["seed"]
         epoch, position = divmod(checks.integer("epoch * num_samples + position", drawn), order.length or 1)
         begun = position % WINDOW  # of the newest window
-        rest = Shard(order, seed, None, epoch, position - begun).numbers(0, begun, schedule.target(order))
+        rest = lookup(schedule.target(order), CPU, order, seed, epoch, range(position - begun, position)).numpy()
         sources = np.searchsorted(order.starts, rest, "right") - 1
         return (order.dealt(seed, drawn - begun) + np.bincount(sources, minlength=len(order.sizes))).tolist()
 

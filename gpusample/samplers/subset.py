@@ -11,9 +11,7 @@ from ..orders.composed import Rearranged
 from ..orders.permutation import SliceOrder
 from ..orders.subset import SpacedIndices, given_indices
 from .attributes import Fixed
-from .base import Sampler, with_common_arguments
-from .ranks import Ranks
-from .schedule import Schedule
+from .base import Sampler, schedule_from, with_common_arguments
 
 
 class _Indices(Sequence[int]):
@@ -76,8 +74,4 @@ class SubsetRandomSampler(Sampler):
         else:
             source = given_indices(self._given)
         order = Rearranged(source, SliceOrder("", source.length, source.length, source.length))
-        schedule = Schedule(
-            order, Ranks(rank, num_replicas, group), seed=seed, generator=generator, drop_last=drop_last, pad=pad,
-            endless=endless, epoch_size=epoch_size, device=device, block_size=block_size,
-        )  # fmt: skip
-        super().__init__(schedule)
+        super().__init__(schedule_from(order, locals()))

@@ -11,9 +11,7 @@ from ..orders.base import Order
 from ..orders.permutation import SliceOrder
 from ..orders.weighted import RangeOrder
 from .attributes import Setting
-from .base import Sampler, with_common_arguments
-from .ranks import Ranks
-from .schedule import Schedule
+from .base import Sampler, schedule_from, with_common_arguments
 
 
 def _order(size: int, length: int, shuffle: bool, replacement: bool) -> Order:
@@ -80,11 +78,7 @@ class RandomSampler(Sampler):
         length = size if num_samples is None else checks.integer("num_samples", num_samples)
         self.replacement = checks.flag("replacement", replacement)
         order = _order(size, length, checks.flag("shuffle", shuffle), self.replacement)
-        schedule = Schedule(
-            order, Ranks(rank, num_replicas, group), seed=seed, generator=generator, drop_last=drop_last, pad=pad,
-            endless=endless, epoch_size=epoch_size, device=device, block_size=block_size, dataset=data_source,
-        )  # fmt: skip
-        super().__init__(schedule)
+        super().__init__(schedule_from(order, locals(), dataset=data_source))
 
 
 @with_common_arguments
@@ -119,12 +113,7 @@ class SequentialSampler(Sampler):
         block_size: int | None = None,
     ) -> None:
         size = checks.size_of("data_source", data_source)
-        schedule = Schedule(
-            _order(size, size, False, False), Ranks(rank, num_replicas, group), seed=seed, generator=generator,
-            drop_last=drop_last, pad=pad, endless=endless, epoch_size=epoch_size, device=device, block_size=block_size,
-            dataset=data_source,
-        )  # fmt: skip
-        super().__init__(schedule)
+        super().__init__(schedule_from(_order(size, size, False, False), locals(), dataset=data_source))
 
 
 @with_common_arguments
@@ -164,8 +153,4 @@ class DistributedSampler(Sampler):
         if seed is None and generator is None:
             seed = 0
         order = _order(size, size, checks.flag("shuffle", shuffle), False)
-        schedule = Schedule(
-            order, Ranks(rank, num_replicas, group), seed=seed, generator=generator, drop_last=drop_last, pad=pad,
-            endless=endless, epoch_size=epoch_size, device=device, block_size=block_size, dataset=dataset,
-        )  # fmt: skip
-        super().__init__(schedule)
+        super().__init__(schedule_from(order, locals(), dataset=dataset))

@@ -14,9 +14,7 @@ from ..orders.base import Order
 from ..orders.weighted import RangeOrder
 from ..orders.weights import as_weights, powers, source_weights
 from .attributes import Fixed
-from .base import Sampler, with_common_arguments
-from .ranks import Ranks
-from .schedule import Schedule
+from .base import Sampler, common_arguments, schedule_from, with_common_arguments
 
 
 @with_common_arguments
@@ -59,11 +57,7 @@ class WeightedRandomSampler(Sampler):
         self.replacement = checks.flag("replacement", replacement)
         self._requested = None if num_samples is None else checks.integer("num_samples", num_samples)
         order = self._order_for(weights)
-        schedule = Schedule(
-            order, Ranks(rank, num_replicas, group), seed=seed, generator=generator, drop_last=drop_last, pad=pad,
-            endless=endless, epoch_size=epoch_size, device=device, block_size=block_size,
-        )  # fmt: skip
-        super().__init__(schedule)
+        super().__init__(schedule_from(order, locals()))
 
     def _order_for(self, weights: Any) -> Order:
         if self._sizes is not None:
@@ -118,11 +112,7 @@ class WeightedRandomSampler(Sampler):
                 f"and the rare ones only come first. Pass replacement=True, or a num_samples such as {counts.min()}"
             )
         weights = each.to(classes.device)[classes] if isinstance(classes, torch.Tensor) else each.numpy()[classes]
-        return cls(
-            weights, num_samples, replacement,
-            seed=seed, generator=generator, rank=rank, num_replicas=num_replicas, group=group, drop_last=drop_last,
-            pad=pad, endless=endless, epoch_size=epoch_size, device=device, block_size=block_size,
-        )  # fmt: skip
+        return cls(weights, num_samples, replacement, **common_arguments(locals()))
 
     @classmethod
     @with_common_arguments
@@ -166,11 +156,7 @@ class WeightedRandomSampler(Sampler):
             raise ValueError("from_ranges needs replacement=True: for exact passes over sources, use MixtureSampler")
         self = cls.__new__(cls)
         self._sizes = checks.sizes_of(sizes)
-        WeightedRandomSampler.__init__(
-            self, weights, num_samples,
-            seed=seed, generator=generator, rank=rank, num_replicas=num_replicas, group=group, drop_last=drop_last,
-            pad=pad, endless=endless, epoch_size=epoch_size, device=device, block_size=block_size,
-        )  # fmt: skip
+        WeightedRandomSampler.__init__(self, weights, num_samples, **common_arguments(locals()))
         return self
 
     def set_weights(self, weights: Any) -> None:

@@ -77,7 +77,7 @@ def test_the_wrapper_reshuffles_any_output_and_passes_set_epoch_on():
 @pytest.mark.parametrize("kind", SAMPLERS)
 @pytest.mark.parametrize("listed", [0, 2**22])
 def test_a_gpusample_sampler_is_read_unsharded(monkeypatch, kind, listed):
-    monkeypatch.setattr("gpusample.samplers.whole.LISTED", listed)
+    monkeypatch.setattr("gpusample.compat._wrapper.LISTED", listed)
     whole, inner = SAMPLERS[kind](seed=1), SAMPLERS[kind](seed=1, rank=1, num_replicas=5)
     assert list(DatasetFromSampler(inner)) == list(whole)
     expected = list(whole)

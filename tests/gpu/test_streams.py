@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import gpusample as gs
-from gpusample.samplers.reader import Reader
+from gpusample.reading.schedule import schedule_of
 from support import ON_GPU, SAMPLERS, no_sync, take
 
 pytestmark = ON_GPU
@@ -30,7 +30,7 @@ def test_large_gpu_weights_from_another_stream_draw_as_on_the_cpu(replacement):
         sampler = gs.WeightedRandomSampler(weights, 10**6, replacement, seed=0)
         expected = gs.multinomial(weights.cpu(), 10**6, replacement, seed=0).tolist()
     twin = pickle.loads(pickle.dumps(sampler))
-    assert Reader(twin).schedule.order.home.type == "cpu"
+    assert schedule_of(twin).order.home.type == "cpu"
     assert list(sampler) == list(twin) == expected
 
 

@@ -18,7 +18,9 @@ simulated = pytest.mark.skipif(os.environ.get("PTXSIM") != "1", reason="needs a 
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", ["80", "90", "100", "gfx942"])
+@pytest.mark.parametrize(
+    "target", ["90", *(pytest.param(t, marks=pytest.mark.release) for t in ("80", "100", "gfx942"))]
+)
 def test_every_kernel_compiles_without_spills_or_inexact_arithmetic(target):
     reports = json.loads(python(Path(__file__).with_name("compile_all.py"), target, TRITON_INTERPRET=0).stdout)
     source = "".join(path.read_text() for path in (ROOT / "kernels/gpusample_kernels/gpu").glob("*.py"))

@@ -6,9 +6,18 @@ import torch
 import gpusample as gs
 import reference
 from gpusample.compute import answers
+from gpusample.compute.families import FAMILIES
 from gpusample_kernels import cpu
 
 CASES = [pytest.param(f, c, id=f"{f}-{i}") for f, cases in answers.sections().items() for i, c in enumerate(cases)]
+ALONE = {section for family in FAMILIES.values() for section in family.kernels.values()}
+
+
+def marked(case):
+    """The shortest case of a section that tests a kernel alone is `brief`."""
+    family, own = case.values
+    least = min(answers.sections()[family], key=lambda one: one.get("count", 1) + one.get("repeat", 0))
+    return pytest.param(*case.values, id=case.id, marks=[pytest.mark.brief] * (own is least and family in ALONE))
 
 
 @pytest.mark.parametrize(("family", "case"), CASES)
@@ -16,7 +25,7 @@ def test_the_plain_python_format_gives_the_known_answer(family, case):
     assert case == case | reference.answer(family, case)
 
 
-@pytest.mark.parametrize(("family", "case"), CASES)
+@pytest.mark.parametrize(("family", "case"), list(map(marked, CASES)))
 def test_every_backend_gives_the_known_answer(kernels, device, family, case):
     indices = answers.compute(kernels, device, family, case, answers.usual_variant(case))
     assert indices[:4] == case["first"]

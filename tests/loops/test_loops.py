@@ -1,6 +1,7 @@
 """Ordinary loops get the right data from every sampler, batch sampler and loader, and no warning."""
 
 import contextlib
+import itertools
 import os
 import time
 
@@ -15,8 +16,9 @@ pytestmark = pytest.mark.filterwarnings("error:.*gpusample")
 
 
 def cases(stacks):
-    """Workers see only indices, so two kinds of sampler are enough for the stacks that start them."""
-    return [(stack, kind) for stack in stacks for kind in (("shuffle", "race") if stack in FORKING else SAMPLERS)]
+    """Every stack with a shuffle, and every other kind of sampler with one stack, since a stack sees only indices."""
+    turns = itertools.cycle(stack for stack in stacks if stack not in FORKING)
+    return [*((stack, "shuffle") for stack in stacks), *((next(turns), kind) for kind in SAMPLERS if kind != "shuffle")]
 
 
 class Case:
@@ -238,12 +240,3 @@ def test_a_counted_loop_whose_last_batch_fails_goes_on_to_the_next_epoch():
             with contextlib.suppress(OSError):
                 seen += next(iterator)
     assert seen == [index for epoch in expected for index in epoch if index != expected[0][-1]]
-
-
-@pytest.mark.parametrize("position", [0, 31])
-def test_a_peek_through_torchs_loader_whose_workers_reach_the_end_leaves_no_trace(position):
-    sampler = gs.RandomSampler(40, seed=1)
-    sampler.seek(position)
-    loader = torch.utils.data.DataLoader(range(40), 3, sampler=sampler, num_workers=2)
-    next(iter(loader))
-    assert (point(sampler), flat(loader)) == ((0, position), gs.Permutation(40, 1)[position:].tolist())

@@ -1,10 +1,12 @@
 """Random runs of stops, loads, seeks, peeks, errors and new sizes, against one rank that is never interrupted."""
 
+import contextlib
 import functools
 import json
 import random
 
 import pytest
+import torch
 
 from stacks import DATA_LOADERS, FORKING, STACKS, listed, point
 from support import SAMPLERS
@@ -41,6 +43,7 @@ class Run:
         for loop in self.loops:
             loop.load_state_dict(json.loads(json.dumps(state)))
         self.epoch, self.position = state["epoch"], state["position"]
+        self.steps_since_load = 0
 
     def roll_back(self):
         self.load(self.random.choice([state for state in self.saved if state["position"] < N]))
@@ -50,15 +53,28 @@ class Run:
 
     def seek(self):
         if self.position < N:
-            self.position = self.random.randrange(N)
+            self.position, self.steps_since_load = self.random.randrange(N), 0
             for sampler in self.samplers:
                 sampler.seek(self.position)
 
     def peek(self):
-        try:
-            next(iter(self.random.choice(self.loops)))
-        except (OSError, StopIteration):
-            return
+        """Through the loop itself or torch's loader. It shows what a new loop would start with."""
+        rank, size = self.random.randrange(self.world), self.random.choice([1, 4, 100])
+        loop = self.loops[rank]
+        if self.random.random() < 0.5:
+            workers = self.random.randrange(2) if self.stacks is FORKING else 0
+            loop = torch.utils.data.DataLoader(range(999), size, sampler=self.samplers[rank], num_workers=workers)
+        shown = []
+        for _ in range(2):
+            with contextlib.suppress(OSError):
+                shown.append(listed(next(iter(loop), [])))
+        assert shown[:1] == shown[1:]
+
+    def look(self):
+        """Inside a running loop, an iterator that has a name is no training either."""
+        if self.iterators and self.steps_since_load and self.position < N and not self.failing:
+            iterator = iter(self.random.choice(self.loops))
+            next(iterator, None)
 
     def step(self):
         if self.position == N:
@@ -74,6 +90,7 @@ class Run:
                     next(iterator)
             else:
                 assert listed(next(iterator, [])) == expected
+        self.steps_since_load += 1
         self.position = min(N, self.position + self.size * self.world)
         if len(rest) < self.world:  # a rank's loop has ended, and no seek or load can revive it
             assert [next(iterator, None) for iterator in self.iterators] == [None] * self.world
@@ -81,6 +98,7 @@ class Run:
 
     def play(self, moves):
         kinds = {self.step: 12, self.save: 3, self.restart: 1, self.roll_back: 1, self.seek: 1, self.peek: 2}
+        kinds[self.look] = 1
         for move in self.random.choices(list(kinds), list(kinds.values()), k=moves):
             move()
             assert [point(loop) for loop in self.loops] == [(self.epoch, self.position)] * self.world, move.__name__

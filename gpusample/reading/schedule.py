@@ -8,16 +8,15 @@ from typing import Any
 import torch
 
 from ..basics import checks, seeds
-from ..basics.agreement import Agreement, has_process_group
+from ..compute.placement import Placement
 from ..devices.choice import CPU, Device, Target
 from ..orders.base import PAST_FIELDS, Fields, Order
 from ..orders.composed import Recut
-from . import state, trainers
-from .bookmark import Sequel
-from .cursor import FINISHED, Batching, Cursor, Point
-from .placement import Placement
+from . import state
+from .cursor import Batching, Cursor
+from .plan import FINISHED, Plan, Point, Succession
 from .progress import Progress
-from .ranks import EVERYONE, WHOLE, Ranks, Stride
+from .ranks import WHOLE, Ranks, Stride
 from .shard import Remainder, Shard
 from .state import State
 
@@ -29,10 +28,7 @@ class Schedule:
     `presharded` is the slice of all ranks' sequence that the order is, if it is not the whole.
     """
 
-    attended = False  # whether an integration looks after it under the trainer that is running
     loaded = False  # whether it has been given a state, a position or a seed since it was made
-    grouped = False  # whether its items are batches that nothing should batch again
-    seeds_samples = False  # whether it was given to a loader with seed_samples=True
 
     def __init__(
         self,
@@ -48,12 +44,12 @@ class Schedule:
         device: Device | None = "auto",
         block_size: int | None = None,
         dataset: Sized | int | None = None,
-        sequel: Sequel = "next",
+        succession: Succession = "next_epoch",
         presharded: Stride = WHOLE,
     ) -> None:
-        self.ranks, self.dataset, self.progress, self.presharded = ranks, dataset, Progress(sequel), presharded
-        self._agreement = Agreement()
-        self.watchers: list[Callable[[], None]] = []  # called before each iteration and each load
+        self.ranks, self.dataset, self.presharded = ranks, dataset, presharded
+        self.progress = Progress(Plan(succession))
+        self.refreshers: list[Callable[[], None]] = []  # called before each iteration and each load
         self.drop_last, self.pad = checks.flag("drop_last", drop_last), checks.flag("pad", pad)
         self.endless = checks.flag("endless", endless) or order.endless
         self._epoch_size = None if epoch_size is None else checks.integer("epoch_size", epoch_size, 1)
@@ -71,8 +67,8 @@ class Schedule:
 
     def __copy__(self) -> "Schedule":
         twin, shared = object.__new__(Schedule), {id(self.order): self.order}
-        own = {name: copy.copy(getattr(self, name)) for name in ("ranks", "placement", "_agreement")}
-        vars(twin).update(vars(self), **own, progress=copy.deepcopy(self.progress, shared), watchers=[])
+        own = {name: copy.copy(getattr(self, name)) for name in ("ranks", "placement")}
+        vars(twin).update(vars(self), **own, progress=copy.deepcopy(self.progress, shared), refreshers=[])
         return twin
 
     def set_order(self, order: Order) -> None:
@@ -115,71 +111,33 @@ class Schedule:
         self._require_seed(world)
         return self._shard(order or self.order.snapshot(self.seed, point.epoch), point, rank, world)
 
-    def _compare_ranks(self, shard: Shard) -> None:
-        """At the first draw, say what this rank reads. Later, look whether another has said something else."""
-        if self._agreement.stated:
-            return self.look_at_ranks()
-        if (peers := EVERYONE if trainers.shards_it() else self.ranks.peers()) is not None:
-            seed = f" seed={shard.seed}" if shard.order.random else ""
-            fields = self.fields(self._describe(shard.order, shard.seed, shard.epoch, 0)).items()
-            self._sequence = " ".join(f"{name}={value}" for name, value in fields).removeprefix("kind=") + seed
-            self._dispute(self._agreement.state((peers, shard.epoch, self.loaded), self._sequence))
-
-    def look_at_ranks(self) -> None:
-        self._dispute(self._agreement.look())
-
-    def _dispute(self, other: str | None) -> None:
-        if other:
-            self.progress.warn(
-                f"the ranks share a gpusample sampler but disagree on it, so samples will be lost and others doubled: "
-                f"this rank has '{self._sequence}' and another '{other}'. Give every rank the same seed= and the whole "
-                "dataset. If each is meant to read a sequence of its own, pass num_replicas=1 and do not shard it"
-            )
-
     # Epochs and state
 
     def refresh(self) -> None:
-        for watcher in self.watchers:
-            watcher()
+        for refresher in self.refreshers:
+            refresher()
 
-    def begin(self, batching: Batching, owner: Any, redirected: Cursor | None) -> Cursor:
+    def begin(self, batching: Batching | None, owner: Any, redirected: Cursor | None) -> Cursor:
         """Start an iteration, or go on with one that a load has `redirected`."""
-        base, start = self.progress.next_start(redirected)
-        old = redirected and redirected.shard
+        start, old = self.progress.next_start(redirected), redirected and redirected.shard
         same = old and (old.seed, old.epoch, old.order.description) == (self.seed, start.epoch, self.order.description)
         cursor = Cursor(self.shard(start, old.order if old and same else None), batching)
-        if cursor.shard.world > 1 or self.presharded.step > 1:
-            trainers.check_sharded_draw(self)
-            if advice := self.order.advice(cursor.shard.world):
-                self.progress.warn(advice)
-        if base.resumes and start.position:
-            trainers.check_resumed_draw()
-        if not (start.epoch or base.cursor or self.loaded) and self.order.random:
-            trainers.check_first_epoch(self)
-        if self.seeds_samples:
-            trainers.check_unseeded_samples(self)
-        cursor.shard.order.hold(self.seed, start.epoch)
         cursor.owner = owner
-        if has_process_group():
-            self._compare_ranks(cursor.shard)
-        self.progress.begin(cursor, base, start)
+        cursor.shard.order.hold(self.seed, start.epoch)
+        self.progress.observer.beginning(self, self.progress.now(), cursor)
+        self.progress.begin(cursor, start)
         return cursor
 
     def current(self) -> Point:
         """Where the iteration that is running started, or else where the next one will."""
-        bookmark = self.progress.bookmark()
-        cursor = bookmark.following()
-        return cursor.origin if cursor and cursor.running else bookmark.start()
-
-    def set_epoch(self, epoch: int) -> None:
-        trainers.check_lightning(self, epoch)
-        self.progress.set_epoch(epoch)
+        track = self.progress.now()
+        return cursor.origin if (cursor := track.followed) and track.running else track.plan.start
 
     def go_to(self, epoch: int, position: int) -> None:
         self.loaded = True
         self.progress.load(Point(epoch, FINISHED if position and position == self.length else position))
 
-    def _describe(self, order: Order, seed: int, epoch: int, position: int) -> str:
+    def describe(self, order: Order, seed: int, epoch: int, position: int) -> str:
         past = order.past(epoch * order.length + position)
         if not self.endless:
             return order.description_at(seed, epoch, max(0, min(position, order.length - 1))) + past
@@ -193,19 +151,19 @@ class Schedule:
 
     def state_dict(self, cursor: Cursor | None = None) -> State:
         """The state of one iteration, or else of the sampler."""
-        bookmark = self.progress.bookmark()
-        epoch, position = cursor.point if cursor else bookmark.saved()
+        track = self.progress.now()
+        epoch, position = cursor.point if cursor else track.point
         order, seed = self.order, self.seed
-        if cursor := cursor or bookmark.following():
+        if cursor := cursor or track.followed:
             cursor.saved = True
             if position != FINISHED:  # new weights wait for the next iteration
                 order, seed = cursor.shard.order, cursor.shard.seed
         position = position if self.endless else min(position, order.length)
-        return state.write(self._describe(order, seed, epoch, position), seed, epoch, position)
+        return state.write(self.describe(order, seed, epoch, position), seed, epoch, position)
 
     def load_state_dict(self, state_dict: State) -> None:
         self.refresh()
-        describe = functools.partial(self._describe, self.order)
+        describe = functools.partial(self.describe, self.order)
         seed, epoch, position = state.read(state_dict, self.order, describe, self.length)
         self.set_seed(seed)
         self.go_to(epoch, position)
@@ -217,5 +175,10 @@ class Scheduled:
     _schedule: Schedule
 
 
-def schedule_of(source: Scheduled) -> Schedule:
-    return source._schedule
+def sampler_of(source: Any) -> Any:
+    """The source itself, or the sampler of a batch sampler, which may be torch's."""
+    return source.sampler if isinstance(source, torch.utils.data.BatchSampler) else source
+
+
+def schedule_of(source: Any) -> Schedule:
+    return sampler_of(source)._schedule

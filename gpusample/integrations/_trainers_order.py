@@ -35,7 +35,7 @@ class _Reproducible:
         return itertools.islice(self.batch_sampler, len(self))  # a trainer takes no more
 
 
-class Stock:
+class TrainersOrder:
     """What a prepared loader would have read, before Accelerate sharded it."""
 
     def __init__(self, loader: Any) -> None:

@@ -1,11 +1,23 @@
-"""What ranks tell each other. Every rank must make these calls."""
+"""The process group. Every rank must call `shared_seed` and `check_agreement`."""
 
+import os
 from typing import Any
 
 import torch.distributed as dist
 
-from ..basics import seeds
-from ..basics.agreement import has_process_group
+from . import seeds
+
+
+def has_process_group() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def processes() -> int:
+    """The size of the default process group, or else of the launch that will make one."""
+    if has_process_group():
+        return dist.get_world_size()
+    launched = os.environ.get("WORLD_SIZE", "1")
+    return int(launched) if launched.isdigit() else 1
 
 
 def shared_seed(seed: int | None, own: int | None = None) -> int:

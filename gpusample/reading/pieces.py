@@ -11,7 +11,8 @@ import torch
 from ..basics import tracers
 from ..compute import dispatch
 from ..devices import streams
-from ..devices.choice import CPU, ON_CPU, Target
+from ..devices.choice import CPU
+from ..orders.base import Batches
 from .schedule import Schedule
 from .shard import Shard
 
@@ -20,31 +21,20 @@ Output = Literal["list", "numpy", "tensor"]
 PIECE = 2048  # indices that become lists at once: few enough that their Python ints stay in the cache
 
 
-def as_indices(items: list[Any]) -> torch.Tensor:
+def as_indices(items: Iterable[Any], device: torch.device, flatten: bool = False) -> torch.Tensor:
+    """With `flatten`, batches are laid end to end."""
+    if flatten and isinstance(items, Batches):
+        return items.indices
+    items = [one for item in items for one in (item if flatten and isinstance(item, list) else [item])]
     try:
-        return torch.from_numpy(np.fromiter(map(operator.index, items), np.int64, len(items)))
+        return streams.moved(torch.from_numpy(np.fromiter(map(operator.index, items), np.int64, len(items))), device)
     except TypeError:
         other = next(item for item in items if not isinstance(item, int))
         raise TypeError(f"an array or tensor needs a sampler of integers, and this one gave {other!r:.60}") from None
 
 
 def _decoded(schedule: Schedule, shard: Shard, numbers: np.ndarray) -> list[Any]:
-    return shard.decode(numbers, schedule.target(shard.order)) if shard.order.numbered else numbers.tolist()
-
-
-def objects(schedule: Schedule, shard: Shard, first: int, count: int) -> list[Any]:
-    """Some of a shard's items, as a loop would get them."""
-    return _decoded(schedule, shard, shard.numbers(first, count, schedule.target(shard.order)))
-
-
-def flattened(shard: Shard, first: int, count: int, target: Target, landing: torch.device) -> torch.Tensor:
-    """The same as one tensor, with batches end to end."""
-    numbers = shard.numbers(first, count, target if shard.order.families else ON_CPU)
-    if members := shard.order.members(numbers, shard.epoch):
-        return shard.indices_of(members, target, landing)
-    items = shard.decode(numbers, target)
-    indices = [index for item in items for index in (item if isinstance(item, list) else [item])]
-    return streams.moved(as_indices(indices), landing)
+    return list(shard.decode(numbers, schedule.target(shard.order))) if shard.order.numbered else numbers.tolist()
 
 
 def _blocks(
@@ -60,7 +50,7 @@ def _index_blocks(
     if not shard.order.numbered:
         return _blocks(schedule, shard, total, landing, unit)
     blocks = _blocks(schedule, shard, total, CPU, unit)
-    return (streams.moved(as_indices(_decoded(schedule, shard, block.numpy())), landing) for block in blocks)
+    return (as_indices(_decoded(schedule, shard, block.numpy()), landing) for block in blocks)
 
 
 def of_samples(schedule: Schedule, shard: Shard, total: int | None) -> Iterator[Iterable[Any]]:

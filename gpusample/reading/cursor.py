@@ -2,23 +2,21 @@
 
 import operator
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+from .plan import FINISHED, Point
 from .shard import Shard
 
-FINISHED = 2**127  # the position at the end of an epoch of any length
-
-
-class Point(NamedTuple):
-    epoch: int
-    position: int
+# "ended": its loop was told that there is no more. "failed": it was dropped at an item that could not be loaded, which
+# a resume must try again. "redirected": a load has sent its loop elsewhere.
+Status = Literal["running", "ended", "dropped", "failed", "redirected"]
 
 
 class Batching(NamedTuple):
     """How an iteration groups samples into the items that it hands out."""
 
-    size: int = 1
-    drop_last: bool = False
+    size: int
+    drop_last: bool
 
 
 class Cursor:
@@ -28,36 +26,36 @@ class Cursor:
     item, and what is still in that piece is subtracted.
     """
 
-    running = True  # until the iteration ends, is dropped, or is sent elsewhere by a load
-    ended = False  # whether its loop has been told that there is no more
+    status: Status = "running"
     interrupted = False  # whether what was prepared for it is void
-    died = False  # whether it was dropped at an item that could not be loaded, which a resume must try again
     saved = False  # whether a state was taken from it
     owner: Any = None  # a weak reference to the loader or batch sampler, if there is one
     rest: Iterator[Any] = iter(())  # of the newest piece
 
-    def __init__(self, shard: Shard, batching: Batching) -> None:
+    def __init__(self, shard: Shard, batching: Batching | None) -> None:
         self.origin = Point(shard.epoch, shard.position)
         self._earlier = 0  # items delivered under another batching
         self._cut(shard, batching)
 
-    def _cut(self, shard: Shard, batching: Batching) -> None:
+    def _cut(self, shard: Shard, batching: Batching | None) -> None:
         self.shard, self.batching, self.handed = shard, batching, 0
+        self.size = batching.size if batching else 1
         self.total = self._samples_of(shard.rank)
 
     def _samples_of(self, rank: int) -> int | None:
         count = self.shard.count_of(rank)
-        return count - count % self.batching.size if count and self.batching.drop_last else count
+        return count - count % self.size if count and self.batching and self.batching.drop_last else count
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the count and not the iteration."""
-        state = self.__dict__ | {"handed": self.handed - operator.length_hint(self.rest), "running": False}
+        state = self.__dict__ | {"handed": self.handed - operator.length_hint(self.rest)}
+        state["status"] = "dropped" if self.status == "running" else self.status
         return {name: value for name, value in state.items() if name not in ("rest", "owner")}
 
     @property
     def samples(self) -> int:
         """What this rank has taken of `shard`, with a short last batch counted as whole."""
-        return (self.handed - operator.length_hint(self.rest)) * self.batching.size
+        return (self.handed - operator.length_hint(self.rest)) * self.size
 
     @property
     def items(self) -> int:
@@ -73,9 +71,9 @@ class Cursor:
     def point(self) -> Point:
         """Where all ranks together are. One that runs out early waits there for the others, until its loop ends."""
         shard = self.shard
-        if self.died:
-            return Point(shard.epoch, shard.position + (self.samples - self.batching.size) * shard.world)
-        if self.ended or (self.finished and self.samples >= (self._samples_of(0) or 0)):
+        if self.status == "failed":
+            return Point(shard.epoch, shard.position + (self.samples - self.size) * shard.world)
+        if self.status == "ended" or (self.finished and self.samples >= (self._samples_of(0) or 0)):
             return Point(shard.epoch, FINISHED)
         return Point(shard.epoch, shard.position + self.samples * shard.world)
 
@@ -84,7 +82,7 @@ class Cursor:
         self.handed -= len(list(self.rest))
         self.interrupted = True
 
-    def rebatch(self, batching: Batching) -> None:
+    def rebatch(self, batching: Batching | None) -> None:
         self.interrupt()
         self._earlier = self.items
         self._cut(self.shard.after(self.samples), batching)

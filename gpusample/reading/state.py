@@ -1,12 +1,11 @@
 """The saved state: a flat dict whose keys never change, since distributed checkpoints fail on a new one."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from ..basics import checks
 from ..orders.base import Fields, Order
 
-FORMAT = 1
 KEYS = ("format", "order", "seed", "epoch", "position")
 
 State = dict[str, Any]
@@ -19,7 +18,7 @@ class OtherSequence(ValueError):
 
 
 def write(order: str, seed: int, epoch: int, position: int) -> State:
-    return dict(zip(KEYS, (FORMAT, order, seed, epoch, position), strict=True))
+    return dict(zip(KEYS, (checks.FORMAT, order, seed, epoch, position), strict=True))
 
 
 def fields(order: str) -> Fields:
@@ -27,22 +26,11 @@ def fields(order: str) -> Fields:
     return dict(part.partition("=")[::2] for part in f"kind={order}".split())
 
 
-def check_keys(state: Any, keys: tuple[str, ...]) -> None:
-    if not isinstance(state, Mapping):
-        raise TypeError(f"state must be the dict that state_dict() returned, got {type(state).__name__}")
-    if "format" in state and checks.integer("state['format']", state["format"], 1) > FORMAT:
-        raise ValueError(f"state has format {state['format']}, and this gpusample reads up to {FORMAT}: upgrade it")
-    if missing := [key for key in keys if key not in state]:
-        raise ValueError(f"state is damaged, or not a gpusample state: it lacks {', '.join(map(repr, missing))}")
-    if extra := [key for key in state if key not in keys]:
-        raise ValueError(f"state is damaged: it has the unknown keys {', '.join(map(repr, extra))}")
-
-
 def read(
     state: Any, order: Order, describe: Callable[[int, int, int], str], length: int | None
 ) -> tuple[int, int, int]:
     """The seed, epoch and position of a state, which must be whole and have the order that `describe` gives them."""
-    check_keys(state, KEYS)
+    checks.state_keys(state, KEYS)
     if not isinstance(state["order"], str):
         raise TypeError(f"state['order'] must be a string, got {state['order']!r}")
     seed = checks.integer("state['seed']", state["seed"], 0, checks.MAX_SEED)

@@ -14,7 +14,6 @@ from ..compute import dispatch
 from ..compute.engines import Engine
 from ..devices import choice, forks, streams
 from ..devices.choice import CPU, Device, Target
-from .state import FORMAT, check_keys
 
 _FAMILIES = ("priorities",)
 _LARGEST = struct.unpack("<d", struct.pack("<q", spec.LARGEST_PRIORITY))[0]
@@ -208,7 +207,7 @@ class PrioritySampler:
         """
         self.check()
         priorities = self._tree[: self._capacity].to(CPU, copy=True)
-        return {"format": FORMAT, "seed": self._seed, "draws": int(self._status[0]), "priorities": priorities}
+        return {"format": checks.FORMAT, "seed": self._seed, "draws": int(self._status[0]), "priorities": priorities}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go on from a state that was saved on any device.
@@ -217,7 +216,7 @@ class PrioritySampler:
             state_dict: What `state_dict` returned. One that is damaged, or of another capacity, changes nothing.
         """
         tracers.refuse_reading(self._status)
-        check_keys(state_dict, ("format", "seed", "draws", "priorities"))
+        checks.state_keys(state_dict, ("format", "seed", "draws", "priorities"))
         seed = checks.integer("state['seed']", state_dict["seed"], 0, checks.MAX_SEED)
         draws = checks.integer("state['draws']", state_dict["draws"])
         priorities = memory.as_tensor("state['priorities']", state_dict["priorities"]).to(CPU, torch.float64).numpy()

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 
 from ..basics import checks
-from ..basics.agreement import has_process_group, processes
+from ..basics.distributed import has_process_group, processes
 
 EVERYONE = ()  # as `peers`: all the ranks of the default process group
 
@@ -23,7 +23,7 @@ def _as_group(group: Any) -> Any:
     return group
 
 
-class _Carried(NamedTuple):
+class _Origin(NamedTuple):
     """What a copy knows of the process that it came from."""
 
     rank: int
@@ -36,7 +36,7 @@ class Ranks:
     """The arguments, else `group`, else a trainer's ranks, else the default process group, else one process."""
 
     trainers: tuple[int, int] | None = None  # the data-parallel rank and size, once an integration has said them
-    _carried: _Carried | None = None
+    _origin: _Origin | None = None
 
     def __init__(self, rank: int | None, world: int | None, group: Any = None) -> None:
         self.given_world = None if world is None else checks.integer("num_replicas", world, 1, checks.MAX_RANKS)
@@ -50,32 +50,32 @@ class Ranks:
 
     def __getstate__(self) -> dict[str, Any]:
         state = self.__dict__ | {"_group": None, "trainers": None, "given": self.given | {"group": None}}
-        if has_process_group() and not (self._carried and self._carried.grouped):
+        if has_process_group() and not (self._origin and self._origin.grouped):
             grouped = self._group is not None or self.trainers is not None
-            state["_carried"] = _Carried(*self.resolve(), dist.get_rank(), grouped)
+            state["_origin"] = _Origin(*self.resolve(), dist.get_rank(), grouped)
         return state
 
     @property
     def chosen(self) -> bool:
         """Whether the user said which ranks share an epoch."""
-        return bool(self.given_world or self._group is not None or (self._carried and self._carried.grouped))
+        return bool(self.given_world or self._group is not None or (self._origin and self._origin.grouped))
 
     def _found(self, iterating: bool) -> tuple[int, int] | None:
-        carried = self._carried
+        origin = self._origin
         if self._group is not None:
             return dist.get_rank(self._group), dist.get_world_size(self._group)
         if self.trainers:
             return self.trainers
         if not has_process_group():
-            return carried and carried[:2]
-        if not (carried and carried.grouped):
+            return origin and origin[:2]
+        if not (origin and origin.grouped):
             return dist.get_rank(), dist.get_world_size()
-        if iterating and carried.process != dist.get_rank():
+        if iterating and origin.process != dist.get_rank():
             raise RuntimeError(
-                f"this gpusample sampler was copied from rank {carried.process} to rank {dist.get_rank()}, and its "
+                f"this gpusample sampler was copied from rank {origin.process} to rank {dist.get_rank()}, and its "
                 "group could not come with it, so it would read that rank's samples. Build it on each rank"
             )
-        return carried[:2]
+        return origin[:2]
 
     def resolve(self, iterating: bool = False) -> tuple[int, int]:
         """(rank, world size). Until it is `iterating`, a sampler may yet be given a process group."""

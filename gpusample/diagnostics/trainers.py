@@ -1,12 +1,11 @@
-"""What a trainer gets wrong without its integration. These look at the call stack, and only ever raise or warn."""
+"""What a trainer gets wrong without its integration, as the call stack shows. Each raises, or returns a warning."""
 
 import sys
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from typing import Any
 
 from ..basics import callers
-
-if TYPE_CHECKING:
-    from .schedule import Schedule
+from ..reading.schedule import Schedule
 
 CALLBACK = "Trainer(callbacks=[gpusample.integrations.lightning.SamplerCallback()])"
 PREPARE = "gpusample.integrations.accelerate.prepare_loader(accelerator, loader)"
@@ -29,17 +28,12 @@ def shards_it() -> bool:
     return callers.frame_of(*_EACH_RANK_SHARDS) is not None
 
 
-def check_sharded_draw(schedule: "Schedule") -> None:
+def sharded_draw(schedule: Schedule) -> str | None:
     if callers.frame_of(*_EACH_RANK_SHARDS, "DataLoaderDispatcher."):
         raise RuntimeError(
             "this gpusample sampler shards itself and the trainer shards it again, which would drop most of the data. "
             f"{_WITH_ACCELERATE}; with Transformers, gpusample.integrations.transformers.Trainer; with Lightning, "
             "use_distributed_sampler=False. Or give the sampler num_replicas=1, and one seed= on all ranks"
-        )
-    if callers.frame_of("Trainer.evaluation_loop"):
-        schedule.progress.warn(
-            "the Trainer's metrics will count this gpusample sampler's padding, and see its rows in another order: "
-            "leave evaluation to the Trainer's own loader"
         )
     if callers.frame_of("CustomOrder._list"):
         raise ValueError(
@@ -49,19 +43,26 @@ def check_sharded_draw(schedule: "Schedule") -> None:
     frame = None if schedule.ranks.chosen else callers.frame_of("DataLoaderShard.__iter__")
     if frame and model_parallel_size(sys.modules["accelerate.state"].AcceleratorState._shared_state) > 1:
         raise RuntimeError(f"{_MODEL_PARALLEL}. {_WITH_ACCELERATE}")
+    if callers.frame_of("Trainer.evaluation_loop"):
+        return (
+            "the Trainer's metrics will count this gpusample sampler's padding, and see its rows in another order: "
+            "leave evaluation to the Trainer's own loader"
+        )
+    return None
 
 
-def check_first_epoch(schedule: "Schedule") -> None:
+def first_epoch() -> str | None:
     """The stock Hugging Face Trainer does not always reach `set_epoch` when it resumes."""
     frame = callers.frame_of("Trainer.get_batch_samples") if "transformers" in sys.modules else None
     if frame and (frame.f_locals["self"].state.epoch or 0) >= 1:
-        schedule.progress.warn(
+        return (
             "the Trainer has resumed in a later epoch, and this gpusample sampler is replaying epoch 0. Use "
             "gpusample.integrations.transformers.Trainer(train_sampler=sampler)"
         )
+    return None
 
 
-def check_resumed_draw() -> None:
+def refuse_second_skip() -> None:
     if callers.frame_of("SkipBatchSampler."):
         raise RuntimeError(
             "this gpusample sampler has loaded its place, and skip_first_batches would skip as much again: remove that "
@@ -69,12 +70,13 @@ def check_resumed_draw() -> None:
         )
 
 
-def check_unseeded_samples(schedule: "Schedule") -> None:
+def lost_sample_seeds() -> str | None:
     if callers.frame_of("DataLoaderShard.", "DataLoaderDispatcher.", "SkipBatchSampler."):
-        schedule.progress.warn(f"this gpusample loader was rebuilt, and lost its seed_samples=True. {_WITH_ACCELERATE}")
+        return f"this gpusample loader was rebuilt, and lost its seed_samples=True. {_WITH_ACCELERATE}"
+    return None
 
 
-def check_endless_loader() -> None:
+def refuse_read_ahead() -> None:
     if callers.frame_of("_PrefetchDataFetcher."):
         raise RuntimeError(
             "Lightning reads one batch ahead of a loader with no len(), and each resume would lose it: "
@@ -90,31 +92,32 @@ def cycles(combined: Any, loader: Any) -> int:
         return 1
 
 
-def global_batch(schedule: "Schedule", loader: Any) -> int:
+def global_batch(schedule: Schedule, loader: Any) -> int:
     """The positions that all ranks take in one step."""
     batches = getattr(loader, "batch_sampler", None) or getattr(loader, "sampler", None)
     size = getattr(batches, "batch_size", None) or getattr(loader, "batch_size", None) or 1
     return size * schedule.ranks.resolve()[1]
 
 
-def _check_batch_count(schedule: "Schedule", loop: Any, loader: Any) -> None:
+def _grown_batches(schedule: Schedule, loop: Any, loader: Any) -> str | None:
     """No integration can mend this."""
-    batches, loaded = loop.epoch_loop.batch_progress, schedule.progress.bookmark().resumes
+    batches, loaded = loop.epoch_loop.batch_progress, schedule.progress.now().resumes
     if not loaded or not loaded.position or batches.is_last_batch or cycles(loop._combined_loader, loader) > 1:
-        return
+        return None
     if (lost := batches.current.processed * global_batch(schedule, loader) - loaded.position) > 0:
-        schedule.progress.warn(
+        return (
             f"Lightning counts batches, and they have grown since the checkpoint, so up to {lost} samples of this "
             "gpusample sampler's epoch will be lost. Keep ranks * batch size the same, or resume between two epochs"
         )
+    return None
 
 
-def _fault_of_a_fit(schedule: "Schedule", epoch: int, loop: Any, loader: Any) -> str | None:
+def _fault_of_a_fit(schedule: Schedule, epoch: int, loop: Any, loader: Any) -> str | None:
     if schedule.order.random and cycles(loop._combined_loader, loader) > 1:
         return "Lightning cycles the shorter of its training loaders, and would give it the same order in each cycle"
     if not getattr(loop, "is_resuming", loop.restarting):
         return None
-    batches, bookmark = loop.epoch_loop.batch_progress, schedule.progress.bookmark()
+    batches, cursor = loop.epoch_loop.batch_progress, schedule.progress.now().cursor
     if batches.current.processed and not batches.is_last_batch and not schedule.loaded:
         return (
             "Lightning's checkpoint is from the middle of an epoch, and it has not loaded the sampler's place, so "
@@ -125,20 +128,20 @@ def _fault_of_a_fit(schedule: "Schedule", epoch: int, loop: Any, loader: Any) ->
     if spent and loop.restarting and epoch == loop.epoch_progress.current.started:
         return "with max_steps, Lightning skips nearly all of the epoch that follows an end-of-epoch checkpoint"
     early = getattr(loader, "num_workers", 0) and not hasattr(loader, "seed_samples")  # gpusample's start theirs late
-    if early and bookmark.cursor and bookmark.cursor.items and bookmark.cursor.shard.epoch != epoch:
+    if early and cursor and cursor.items and cursor.shard.epoch != epoch:
         return f"Lightning started the workers before set_epoch({epoch}), so an earlier epoch's order will be replayed"
     return None
 
 
-def check_lightning(schedule: "Schedule", epoch: int) -> None:
+def under_lightning(schedule: Schedule, epoch: int, integrated: bool) -> Iterator[str | None]:
     """Lightning calls `set_epoch` for every loader that it runs, before the first batch."""
     frame = callers.frame_of("_set_sampler_epoch")
     if not (frame and frame.f_back and (trainer := frame.f_back.f_locals.get("trainer"))):
         return
     loader = frame.f_locals["dataloader"]
     if trainer.training:
-        _check_batch_count(schedule, trainer.fit_loop, loader)
-    if schedule.attended:
+        yield _grown_batches(schedule, trainer.fit_loop, loader)
+    if integrated:
         return
     world, theirs = schedule.ranks.resolve()[1], trainer.distributed_sampler_kwargs
     if not schedule.ranks.chosen and theirs and theirs["num_replicas"] != world:
@@ -150,4 +153,4 @@ def check_lightning(schedule: "Schedule", epoch: int) -> None:
     else:
         fault = _fault_of_a_fit(schedule, epoch, trainer.fit_loop, loader) if trainer.training else None
     if fault:
-        schedule.progress.warn(f"gpusample: {fault}. Use {CALLBACK}")
+        yield f"gpusample: {fault}. Use {CALLBACK}"

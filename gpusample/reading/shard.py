@@ -1,6 +1,7 @@
 """One rank's part of an epoch."""
 
-import itertools
+import functools
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -10,9 +11,8 @@ import torch
 from ..basics.tracers import uncompiled
 from ..compute import dispatch
 from ..compute.dispatch import Job
-from ..devices import streams
-from ..devices.choice import CPU, Target
-from ..orders.base import Kernels, Members, Order
+from ..devices.choice import CPU, ON_CPU, Target
+from ..orders.base import Kernels, Order
 
 Remainder = Literal["drop", "pad", "uneven"]  # what becomes of an epoch's end, if the ranks do not divide it
 
@@ -70,22 +70,13 @@ class Shard:
         if out.shape[0]:
             order.fill(kernels, out, self.seed, order.span(self.epoch, position, self.world))
 
-    def numbers(self, first: int, count: int, target: Target) -> np.ndarray:
-        """What `write` gives, on the host."""
-        return dispatch.fill(self.job, torch.empty(count, dtype=torch.int64, device=CPU), target, first).numpy()
-
-    def indices_of(self, members: Members, target: Target, landing: torch.device) -> torch.Tensor:
-        def write(kernels: Kernels, out: torch.Tensor, first: int) -> None:
-            places = streams.moved(torch.from_numpy(members.places[first : first + len(out)]), out.device)
-            out.copy_(members.order.at(kernels, places, self.seed, members.epoch))
-
-        out = torch.empty(len(members.places), dtype=torch.int64, device=landing)
-        return dispatch.fill(Job.of(members.order, write), out, target)
-
     @uncompiled
-    def decode(self, numbers: np.ndarray, target: Target) -> list[Any]:
+    def decode(self, numbers: np.ndarray, target: Target, landing: torch.device = CPU) -> Iterable[Any]:
         """The items behind what `write` gave. `target` is where to compute any that need kernels."""
-        if (members := self.order.members(numbers, self.epoch)) is None:
-            return self.order.decode(numbers, self.seed, self.epoch)
-        indices = self.indices_of(members, target, CPU).tolist()
-        return [indices[start:end] for start, end in itertools.pairwise([0, *members.ends.tolist()])]
+        return self.order.decode(numbers, self.seed, self.epoch, functools.partial(dispatch.lookup, target, landing))
+
+    def items(self, first: int, count: int, target: Target, landing: torch.device = CPU) -> Iterable[Any]:
+        """Some of this rank's, as a loop would get them."""
+        numbers = torch.empty(count, dtype=torch.int64, device=CPU)
+        dispatch.fill(self.job, numbers, target if self.order.families else ON_CPU, first)
+        return self.decode(numbers.numpy(), target, landing)

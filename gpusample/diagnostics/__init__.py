@@ -1,0 +1,1 @@
+"""Watches loops, ranks and trainers. It only warns or raises, and changes no state."""

@@ -1,0 +1,80 @@
+"""Where a sampler's next iteration starts. docs/loops.md gives the rules as a table."""
+
+from typing import Literal, NamedTuple
+
+FINISHED = 2**127  # the position at the end of an epoch of any length
+
+# How one iteration leads to the next. "next_epoch" and "same_epoch" say what follows a finished one; an abandoned one
+# is repeated. With "continue", the next starts wherever the last stopped.
+Succession = Literal["next_epoch", "same_epoch", "continue"]
+
+
+class Point(NamedTuple):
+    epoch: int
+    position: int
+
+
+class Shift(NamedTuple):
+    """A caller that counts epochs from below a loaded state's, as wrappers that restart at 0 do."""
+
+    said: int  # its latest number
+    meant: int  # the epoch that this stands for
+
+
+class Plan(NamedTuple):
+    """A frozen value. Each event gives a new one."""
+
+    succession: Succession = "next_epoch"
+    start: Point = Point(0, 0)
+    loaded: Point | None = None  # in force until an iteration finishes or starts a later epoch
+    asked: int | None = None  # the epoch last set
+    fresh: bool = False  # whether no sample was drawn since it was set
+    redirected: bool = False  # whether it was set after the newest iteration began
+    shift: Shift | None = None
+
+    def _after(self, epoch: int) -> Point:
+        return Point(epoch + (self.succession != "same_epoch"), 0)
+
+    def _resume(self, loaded: Point, asked: int | None) -> Point:
+        if asked is not None and asked > loaded.epoch:
+            return Point(asked, 0)
+        return self._after(loaded.epoch) if loaded.position == FINISHED and asked != loaded.epoch else loaded
+
+    @property
+    def just_asked(self) -> int | None:
+        return self.asked if self.fresh else None
+
+    @property
+    def resting_point(self) -> Point:
+        """What a state holds while it follows no iteration."""
+        return self.loaded if self.loaded and (self.just_asked or 0) <= self.loaded.epoch else self.start
+
+    def set_epoch(self, epoch: int) -> "Plan":
+        shift, loaded = self.shift, self.loaded
+        if shift and 0 <= epoch - shift.said <= 1 and not (loaded and loaded.epoch == epoch):
+            shift = Shift(epoch, shift.meant + epoch - shift.said)
+            epoch = shift.meant
+        start = self._resume(loaded, epoch) if loaded else Point(epoch, 0)
+        return self._replace(start=start, asked=epoch, fresh=True, redirected=True, shift=shift)
+
+    def load(self, point: Point) -> "Plan":
+        plan, shift = self, self.shift
+        if shift and shift.meant != point.epoch:  # the caller's numbers are literal again
+            plan = self._replace(asked=shift.said if self.asked == shift.meant else self.asked, shift=None)
+        return plan._replace(start=self._resume(point, plan.just_asked), loaded=point, redirected=False)
+
+    def begin(self, start: Point) -> "Plan":
+        asked, loaded, shift = self.just_asked, self.loaded, self.shift
+        if asked is not None and not (shift and shift.meant == asked):
+            shift = Shift(asked, start.epoch) if loaded and asked < loaded.epoch else None
+        if loaded and loaded.epoch < start.epoch == self.asked:
+            loaded = None
+        return self._replace(start=start, loaded=loaded, redirected=False, shift=shift)
+
+    def draw(self, reached: Point) -> "Plan":
+        return self._replace(start=reached if self.succession == "continue" else self.start, fresh=False)
+
+    def finish(self, epoch: int) -> "Plan":
+        if self.asked is not None and (self.redirected or self.asked == epoch):
+            return self._replace(start=Point(self.asked, 0), loaded=None)
+        return self._replace(start=self._after(epoch), loaded=None)
