@@ -139,3 +139,19 @@ def test_take_and_inverse_read_numpy_arrays():
     p, places = gs.Permutation(99, 1), np.array([[9, 3], [0, 98]], np.uint8)[:, ::-1]
     assert p.take(places).tolist() == [[p[3], p[9]], [p[98], p[0]]]
     assert p.inverse(p.take(places).numpy()).tolist() == places.tolist()
+
+
+@pytest.mark.parametrize(
+    ("values", "call"),
+    [
+        (torch.tensor([9, 8, 7]), lambda x, **o: gs.randperm(x, count=30, **o)),
+        (torch.arange(1.0, 61).view(6, 10), lambda x, **o: gs.multinomial(x, 1, **o)),
+        (torch.arange(1.0, 61), lambda x, **o: gs.multinomial(x, 900, True, **o)),
+        (torch.full((3000,), 5), lambda x, **o: gs.randperm(3000, counter=x[0], device=x.device, **o)),
+        (torch.full((3000,), 5), lambda x, **o: gs.AliasTable(x).sample(3000, counter=x[0], **o)),
+    ],
+)
+def test_out_may_be_an_input_too(device, values, call):
+    values = values.to(device, copy=True)
+    expected = call(values, seed=1).tolist()
+    assert call(values, seed=1, out=values).tolist() == expected

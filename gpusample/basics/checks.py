@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from .tracers import refuse_capture
+
 FORMAT = 1  # of saved states
 
 MAX_ITEMS = 2**62
@@ -29,6 +31,8 @@ class InvalidInput(ValueError, RuntimeError):
 def integer(name: str, value: Any, low: int = 0, high: int = MAX_ITEMS, error: type[Exception] = ValueError) -> int:
     """`value` as a Python int in [low, high]. NumPy and torch integers count; bools and floats do not."""
     if type(value) is not int:
+        if isinstance(value, torch.Tensor) and value.is_cuda:
+            refuse_capture(f"the host must read {name}", "Pass an int. Only counter= is read anew at each replay")
         try:
             if isinstance(value, bool | np.bool_):
                 raise TypeError

@@ -27,6 +27,12 @@ def protect(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
+def refuse_parents_weights() -> None:
+    """Call before reading weights that are on a GPU."""
+    if not torch.cuda.is_initialized():
+        raise RuntimeError("a forked process cannot read weights that are on a GPU: use spawn, or CPU weights")
+
+
 class Mark:
     """The work that a stream has been given so far. No child will free its event."""
 

@@ -27,8 +27,8 @@ class Table:
 
     def on(self, device: torch.device) -> torch.Tensor:
         if device not in self._copies:
-            if self.home.type == "cuda" and not torch.cuda.is_initialized():
-                raise RuntimeError("a forked process cannot read weights that are on a GPU: use spawn, or CPU weights")
+            if self.home.type == "cuda":
+                forks.refuse_parents_weights()
             self._copies[device] = _ready(streams.moved(self._copies[self.home], device))
         tensor = self._copies[device]
         if tensor.is_cuda:

@@ -13,7 +13,7 @@ from ..devices import choice, forks, streams
 from ..devices.choice import CPU, ON_CPU, Device, Target
 from ..orders.weights import as_weights
 from . import operators
-from .results import counter_for, delivered, destination
+from .results import apart_from, counter_for, delivered, destination
 
 # A table pays from one draw for so many weights. On a CPU it took 7 ns a weight, and a draw without it 110 ns.
 TABLE_WORTH = 16
@@ -43,7 +43,7 @@ def multinomial(
         input: torch's name for `weights`.
         seed: An integer from 0 to 2^64 - 1. It gives the same result on every device and in every release.
         generator: Gives the seed, and is advanced. With neither, torch's global CPU generator does, on any device.
-        counter: Each value gives another result from the same seed, such as one for each step. It is an int, or an
+        counter: With `seed`, each value fixes another result, such as one for each step. It is an int, or an
             int64 tensor with no dimensions on the result's device, which a CUDA graph reads anew at each replay.
         non_blocking: Never wait for the GPU. Bad weights then trip an assertion there, as in torch.
         device: Where they are computed and land. By default that of `out`, `weights` or `generator`.
@@ -90,6 +90,8 @@ def _multinomial(
     count, replacement = checks.integer("num_samples", num_samples), checks.flag("replacement", replacement)
     hint = weights.device if isinstance(weights, torch.Tensor) else getattr(generator, "device", None)
     values = as_weights(weights, in_step=True)
+    if out is not None:
+        values, counter = apart_from(out, values, counter)
     *rows, size = values.shape
     result, target = destination((*rows, count), size, device, dtype, out, hint)
     if type(counter) is not int or counter:
@@ -196,6 +198,10 @@ def _sample(
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     seed, shape, target = seeds.check(seed, generator), tuple(map(_length, sizes)), Target(table.device)
+    if table.is_cuda and forks.depth:
+        forks.refuse_parents_weights()
+    if out is not None:
+        (counter,) = apart_from(out, counter)
     out, _ = destination(shape, table.shape[0], None, dtype, out, torch.device(device))
     if type(counter) is not int or counter:
         counter = counter_for(counter, out, target)

@@ -7,9 +7,11 @@ import torch
 
 from gpusample_kernels.spec import Counter
 
-from ..basics import checks, memory
+from ..basics import checks, memory, tracers
 from ..devices import choice, streams
 from ..devices.choice import Device, Target
+
+_is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
 def destination(
@@ -48,6 +50,12 @@ def destination(
     return out, target or Target(out.device)
 
 
+def apart_from(out: Any, *inputs: Any) -> list[Any]:
+    """The inputs, with a copy for any tensor in the memory of `out`, which is about to be resized and written."""
+    tensors = torch.Tensor if isinstance(out, torch.Tensor) else ()
+    return [x.clone() if isinstance(x, tensors) and _is_alias(out, x) else x for x in inputs]
+
+
 def _require_resizable(out: torch.Tensor, count: int) -> None:
     """torch would raise only after changing the shape, and leave a tensor that reaches beyond its memory."""
     if not out.untyped_storage().resizable():
@@ -65,6 +73,9 @@ def counter_for(counter: Any, result: torch.Tensor, target: Target, rows: bool =
         if counter.is_meta:
             return 0
         memory.require("counter", counter)
+        if tracers.capturing() and counter.get_device() != torch.cuda.current_device():
+            cause = f"counter is on {counter.device}, where no replay would read it"
+            tracers.refuse_capture(cause, "Put it, and the call's other tensors, on the graph's GPU")
         if counter.is_cuda and (counter := streams.moved(counter, target.device)).is_cuda:
             return counter
     return checks.integer("counter", counter, 0, checks.MAX_ROW_COUNTER if rows else checks.MAX_ITEMS)

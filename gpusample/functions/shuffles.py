@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 
 from ..basics import checks, memory, seeds, tracers
@@ -12,7 +13,12 @@ from ..devices.choice import Device
 from ..orders.base import Kernels
 from ..orders.permutation import network
 from . import operators
-from .results import counter_for, delivered, destination
+from .results import apart_from, counter_for, delivered, destination
+
+_BAD_SIZE = (
+    "gpusample.randperm got an n that is negative, or too large for the dtype. Call it outside any CUDA graph and "
+    "without non_blocking=True to learn which"
+)
 
 
 def randperm(
@@ -40,7 +46,7 @@ def randperm(
         count: Give only the first so many indices of each. The time follows the result's size, whatever n is.
         seed: An integer from 0 to 2^64 - 1. It gives the same result on every device and in every release.
         generator: Gives the seed, and is advanced. With neither, torch's global CPU generator does, on any device.
-        counter: Each value gives another result from the same seed, such as one for each step. It is an int, or an
+        counter: With `seed`, each value fixes another result, such as one for each step. It is an int, or an
             int64 tensor with no dimensions on the result's device, which a CUDA graph reads anew at each replay.
         non_blocking: Never wait for the GPU. A bad number in a vector `n` then trips an assertion there.
         device: Where it is computed and lands. By default that of `out`, `n` or `generator`, else torch's default.
@@ -97,7 +103,8 @@ def _is_vector(n: Any, rows: int | None, count: int | None) -> bool:
         return True
     if isinstance(n, torch.Tensor) and n.numel() == 1:  # which is an integer to torch
         return False
-    raise TypeError("n must be an integer, or else a vector of them, with count= and without rows=")
+    got = f"shape {tuple(np.shape(n))}, count={count} and rows={rows}"
+    raise TypeError(f"n must be an integer, or else a vector of them, with count= and without rows=, got {got}")
 
 
 def _randperm(
@@ -115,6 +122,8 @@ def _randperm(
     n, seed = checks.integer("n", n), seeds.check(seed, generator)
     count = n if count is None else checks.integer("count", count, 0, n)
     shape = (count,) if rows is None else (checks.integer("rows", rows, 0, checks.MAX_ITEMS // (count or 1)), count)
+    if out is not None:
+        (counter,) = apart_from(out, counter)
     out, target = destination(shape, n, device, dtype, out, getattr(generator, "device", None), pinned)
     if type(counter) is not int or counter:
         counter = counter_for(counter, out, target, rows is not None)
@@ -149,6 +158,7 @@ def _sized(
     if not (kind := checks.index_dtype(dtype, out, 0)).is_signed:
         raise checks.InvalidInput(f"the result's dtype is {kind}, which cannot hold the -1 that ends a short row")
     hint = n.device if isinstance(n, torch.Tensor) else getattr(generator, "device", None)
+    sizes, counter = apart_from(out, sizes, counter)
     result, target = destination((len(sizes), count), 0, device, dtype, out, hint, pinned)
     counter, most = counter_for(counter, result, target, True), min(checks.exact_below("dtype", kind), checks.MAX_ITEMS)
     key = seeds.key(b"sizes", seeds.for_result(result, generator) if seed is None else seed)
@@ -157,7 +167,7 @@ def _sized(
     non_blocking = result.is_cuda and (non_blocking or tracers.capturing())
     arguments = sizes.long().contiguous(), max(count, 1), most, key, counter
     drawn, verdict = dispatch.call("sized_permutations", target, non_blocking, *arguments)
-    if not accepted(verdict, non_blocking, "gpusample.randperm got an n that is negative or too large"):
+    if not accepted(verdict, non_blocking, _BAD_SIZE):
         row = int(((arguments[0] < 0) | (arguments[0] > most)).byte().argmax())
         checks.index_dtype(dtype, out, checks.integer(f"n[{row}]", sizes[row].item()))
         raise ValueError("n changed while it was being read: pass a copy of it")

@@ -74,3 +74,8 @@ if child := os.fork():
 def test_a_child_says_that_it_cannot_read_weights_on_a_gpu():
     sampler = gs.WeightedRandomSampler(torch.ones(9, device="cuda"), seed=0)
     assert "use spawn, or CPU weights" in in_fork(lambda: list(sampler))
+
+
+def test_a_child_says_why_it_cannot_draw_from_a_table_on_the_gpu():
+    table = gs.AliasTable([1, 2], device="cuda")
+    assert "use spawn, or CPU weights" in in_fork(lambda: table.sample(3))

@@ -81,7 +81,7 @@ def refused(w):
     table, priorities = gs.AliasTable(w[0]), gs.PrioritySampler(9, seed=0, device="cuda")
     batches, pinned = iter(gs.TensorLoader(w[0], batch_size=2, shuffle=True, seed=1)), torch.arange(9).pin_memory()
     blocks = iter(gs.BatchSampler(gs.RandomSampler(99, seed=1, device="cuda"), 4, output="tensor"))
-    generator, state = torch.Generator("cuda"), priorities.state_dict()
+    generator, state, number = torch.Generator("cuda"), priorities.state_dict(), torch.tensor(3, device="cuda")
     return {
         "no seed": lambda: gs.randperm(9, device="cuda"),
         "no seed, compiled": compiled(lambda: gs.randperm(9, device="cuda")),
@@ -89,6 +89,9 @@ def refused(w):
         "no seed for a table": lambda: table.sample(3),
         "no seed for a slice": lambda: gs.shuffle_slice(w),
         "a generator": lambda: gs.randperm(9, generator=generator),
+        "a seed on the GPU": lambda: gs.multinomial(w, 1, seed=number),
+        "a size on the GPU": lambda: gs.randperm(number, seed=1, device="cuda"),
+        "a counter on the host": lambda: gs.randperm(9, seed=1, counter=torch.tensor(1)),
         "a pinned out": lambda: gs.randperm(9, seed=1, device="cuda", out=pinned),
         "pin_memory": lambda: gs.randperm(9, seed=1, device="cuda", pin_memory=True),
         "weights from the host": lambda: gs.multinomial([1, 2], 1, seed=1, device="cuda"),
