@@ -80,14 +80,14 @@ def test_a_host_tensor_is_filled_block_by_block(pinned):
 def pretend(monkeypatch, unchecked):
     """A GPU for "auto" to find, whose kernels are the CPU's twins and whose copies are late."""
     gpu = types.SimpleNamespace(kernels=types.SimpleNamespace(**vars(cpu)), link=LateLink())
-    compute = answers.compute
+    trial = answers.Trial
     monkeypatch.delenv("GPUSAMPLE_BACKEND", raising=False)
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     for name in ("is_current_stream_capturing", "get_sync_debug_mode", "synchronize"):
         monkeypatch.setattr(torch.cuda, name, lambda *_: False)
     monkeypatch.setattr(choice, "gpu_in_use", lambda: GPU)
     monkeypatch.setattr(engines, "triton_kernels", lambda device: gpu.kernels)
-    monkeypatch.setattr(answers, "compute", lambda kernels, device, *case: compute(kernels, choice.CPU, *case))
+    monkeypatch.setattr(answers, "Trial", lambda kernels, device, *case: trial(kernels, choice.CPU, *case))
     monkeypatch.setattr(streams, "link", lambda device: gpu.link)
     monkeypatch.setattr(streams, "wait_until_writable", lambda *_: None)
     return gpu

@@ -164,7 +164,7 @@ def test_a_mask_is_never_silently_read_as_indices():
         sampler.update(torch.tensor([1, 0, 1], dtype=torch.uint8), 1.0)
     with pytest.raises(TypeError, match="For a mask, pass"):
         sampler.update([True, False], 1.0)
-    with pytest.raises(ValueError, match="priorities has masked values"):
+    with pytest.raises(ValueError, match=r"priorities\[1\] is masked"):
         sampler.update([0, 1], np.ma.array([1.0, 2.0], mask=[0, 1]))
     with warnings.catch_warnings(action="error"):
         sampler.update(torch.tensor([1, 0, 2], dtype=torch.uint8), 1.0)

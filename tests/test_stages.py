@@ -129,6 +129,12 @@ def test_how_epochs_are_cut_may_change_in_the_first_one_only(old, new):
             sampler.load_state_dict(state_at(make(**old), 5, epoch=1))
 
 
+def test_num_samples_may_change_up_to_the_edge_of_the_last_whole_window():
+    make(num_samples=10**5).load_state_dict(state_at(make(), 9216))
+    with pytest.raises(ValueError, match="num_samples is 10000 in the state"):
+        make(num_samples=10**5).load_state_dict(state_at(make(), 9217))
+
+
 def test_fewer_samples_warn_because_the_attribute_counts_one_ranks():
     state = state_at(old := make(rank=0, num_replicas=2), 4000)
     with pytest.warns(UserWarning, match="num_samples=5000, and its state had 10000"):

@@ -165,6 +165,22 @@ def test_any_other_number_and_any_load_end_that_count():
         assert list(sampler) == epoch(1)
 
 
+def test_a_count_that_skips_a_number_is_taken_literally():
+    sampler = make()
+    sampler.load_state_dict(saved(4, 7))
+    sampler.set_epoch(0)
+    list(sampler)
+    sampler.set_epoch(2)
+    assert list(sampler) == epoch(2)
+
+
+@pytest.mark.parametrize(("outer", "inner", "reached"), [(4, 1, 4), (4, 4, 4), (4, 3, 4), (4, 5, 5)])
+def test_an_iteration_dropped_inside_a_loop_was_a_look_unless_it_got_further(outer, inner, reached):
+    take(loop := iter(sampler := make()), outer)
+    take(sampler, inner)
+    assert (point(sampler), point(loop)) == ((0, reached), (0, outer))
+
+
 def test_seek_acts_as_a_load_of_the_current_epoch():
     sampler = make()
     list(sampler)

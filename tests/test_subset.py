@@ -61,3 +61,24 @@ def test_a_loader_refuses_an_index_outside_its_dataset():
     with pytest.raises(IndexError, match="12, which is outside the dataset of 12 items"):
         gs.DataLoader(range(12), sampler=sampler)
     assert sorted(gs.DataLoader({1: "a", 12: "b", 3: "c"}, None, sampler=sampler)) == ["a", "b", "c"]
+
+
+MASKED = np.ma.array([3, 1, 2], mask=[0, 1, 0])
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        gs.SubsetRandomSampler,
+        gs.WeightedRandomSampler.balanced,
+        gs.Permutation(9).take,
+        lambda values: list(gs.CustomSampler(values)),
+        lambda values: gs.GroupedBatchSampler(values[:, None], 2),
+        lambda values: gs.GroupedBatchSampler.by_length(values, 2),
+        lambda values: gs.randperm(values, count=2),
+    ],
+)
+def test_a_masked_entry_is_refused_and_an_empty_mask_is_not(read):
+    read(np.ma.array(MASKED.data))
+    with pytest.raises(ValueError, match=r"\[1(, 0)?\] is masked"):
+        read(MASKED)

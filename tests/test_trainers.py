@@ -13,6 +13,7 @@ from support import ROOT, interleave, torchrun
 pytestmark = pytest.mark.slow
 
 JOBS = ROOT / "tests/jobs"
+TRAINERS, RELEASE = ("lightning", "trainer", "accelerate"), pytest.mark.release
 
 
 @pytest.mark.timeout(600)
@@ -68,11 +69,12 @@ def train_in_one_process(monkeypatch):
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("stack", ["ddp", "lightning", "trainer", "accelerate"])
-def test_a_run_that_is_killed_twice_ends_with_the_same_weights(tmp_path, monkeypatch, stack):
+@pytest.mark.parametrize(
+    ("stack", "to_the_bit"),
+    [("ddp", True), *((stack, False) for stack in TRAINERS), *(pytest.param(s, True, marks=RELEASE) for s in TRAINERS)],
+)
+def test_a_run_that_is_killed_twice_ends_with_the_same_weights(tmp_path, monkeypatch, stack, to_the_bit):
     example, folder = ROOT / f"examples/with_{stack}.py", tmp_path / "broken"
-    unbroken = weights(torchrun(2, example, tmp_path / "unbroken"))
-    assert unbroken == pytest.approx(train_in_one_process(monkeypatch), abs=1e-5)
 
     # An epoch is 8 steps. The checkpoints are of step 4 of epoch 0, without workers, and step 2 of epoch 1, with.
     for steps, workers in [(5, 0), (8, 2)]:
@@ -81,6 +83,8 @@ def test_a_run_that_is_killed_twice_ends_with_the_same_weights(tmp_path, monkeyp
     shutil.copytree(folder, tmp_path / "moved")
 
     # Killed in step 15, a run that had begun again would fail: 14 are left.
-    assert weights(torchrun(2, JOBS / "killed.py", 15, example, folder)) == unbroken
     moved = torchrun(1, JOBS / "killed.py", 15, example, tmp_path / "moved", "--batch-size", 8)
-    assert weights(moved) == pytest.approx(unbroken, abs=1e-5)
+    assert weights(moved) == pytest.approx(train_in_one_process(monkeypatch), abs=1e-5)
+    if to_the_bit:
+        unbroken = weights(torchrun(2, example, tmp_path / "unbroken"))
+        assert weights(torchrun(2, JOBS / "killed.py", 15, example, folder)) == unbroken

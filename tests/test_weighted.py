@@ -204,7 +204,7 @@ BAD = [
     (r"weights\[1\] is None", lambda: W([1, None])),
     (r"weights\[1\]", lambda: W([1, 10**400])),
     (r"weights\[1\]", lambda: W(pd.Series([1, None], dtype="Int64"))),
-    (r"weights\[1\] is nan", lambda: W(np.ma.array([1, 2], mask=[0, 1]))),
+    (r"weights\[1\] is masked", lambda: W(np.ma.array([1, 2], mask=[0, 1]))),
     ("real numbers", lambda: W(["1", "2"])),
     ("real numbers", lambda: W(x for x in [1, 2])),
     ("real numbers", lambda: W(torch.ones(2, dtype=torch.complex64))),

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from . import callers, memory
+from . import callers
+from .arrays import as_array
 from .checks import MOST_SORTED
 
 
@@ -40,13 +41,12 @@ def _warn_of_twins(name: str, labels: Any) -> None:
 
 def classes_of(name: str, labels: Any) -> tuple[Any, np.ndarray]:
     """Each label's class, numbered from 0, and the size of each class."""
-    if np.ma.isMaskedArray(labels) and np.ma.is_masked(labels):
-        raise ValueError(f"{name}[{np.ma.getmask(labels).argmax()}] is masked: every item needs a class")
+    labels = as_array(name, labels) if isinstance(labels, np.ndarray) else labels
     objects = isinstance(labels, list | tuple) or getattr(labels, "dtype", None) == np.dtype(object)
     kinds = set(map(type, labels)) if objects else set()
     if any(issubclass(kind, str | bytes | Set) for kind in kinds) or (kinds == {int} and max(labels) >= 2**63):
         return _named_classes(name, labels, len(kinds) > 1)
-    values: Any = memory.readable(name, labels) if isinstance(labels, torch.Tensor) else np.asarray(labels)
+    values = as_array(name, labels)
     if len(kinds) > 1 and values.ndim == 1 and values.dtype.kind == "f" and np.abs(values).max() >= 2**53:
         values = np.array([np.asarray(label).item() for label in labels], object)  # floats would merge large integers
     if values.ndim != 1 or not len(values):

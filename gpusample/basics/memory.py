@@ -8,7 +8,6 @@ import os
 import sys
 from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
 import torch
@@ -111,18 +110,3 @@ def readable(name: str, tensor: torch.Tensor, by_host: bool = True) -> torch.Ten
     require(name, tensor)
     tensor = tensor if tensor.is_cpu or tensor.is_cuda else tensor.cpu()
     return tensor.dequantize() if tensor.is_quantized else tensor.resolve_neg() if tensor.is_neg() else tensor
-
-
-def as_tensor(name: str, values: Any) -> torch.Tensor:
-    """Numbers that a kernel will read. Those that were no tensor are copied."""
-    if isinstance(values, torch.Tensor):
-        return readable(name, values, False)
-    if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
-        raise ValueError(f"{name} has masked values: leave those out")
-    try:
-        if isinstance(values, list | tuple) and values and isinstance(values[0], torch.Tensor):
-            return readable(name, torch.stack(values), False)
-        array = np.array(values)
-        return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), copy=False))
-    except (TypeError, ValueError, RuntimeError):
-        raise TypeError(f"{name} must be a tensor, an array or a list of numbers, got {values!r:.80}") from None

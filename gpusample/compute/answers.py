@@ -3,13 +3,14 @@
 import functools
 import hashlib
 import json
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from gpusample_kernels.spec import Span, Verdict, tree_size
+from gpusample_kernels.spec import Counter, Span, Verdict, tree_size
 
 from ..basics import seeds
 from ..devices.choice import CPU
@@ -53,66 +54,93 @@ def _require(suited: bool) -> None:
         raise Unsuited
 
 
-def _weights(case: Case, variant: Variant, device: torch.device) -> torch.Tensor:
-    weights = torch.tensor(case["weights"], dtype=getattr(torch, case["dtype"]), device=CPU)
-    _require(weights.to(variant.source.dtype).double().equal(weights.double()))
-    return variant.source.holding(weights.repeat(case["repeat"]), device)
-
-
 def _accepted(result: torch.Tensor, verdict: Verdict) -> list[int]:
     if not torch.as_tensor(verdict, device=CPU).all():
         raise WrongAnswer("good input was taken for bad")
     return result.flatten().tolist()
 
 
-def _from_weights(kernels: Kernels, device: torch.device, section: str, case: Case, variant: Variant) -> list[int]:
-    weights = _weights(case, variant, device)
-    if section == "summary":
-        return list(kernels.summarise(weights))
-    if section == "alias_table":
-        return _accepted(*kernels.alias_table(weights))
-    draw, purpose = (kernels.race, b"race") if section == "winners" else (kernels.few_draws, b"alias")
-    key, counter = seeds.key(purpose, case["seed"]), variant.counter_of(case["epoch"], device)
-    return _accepted(*draw(weights, case["count"], key, counter))
+class Trial(NamedTuple):
+    """One known answer, and the kernels that are to give it."""
+
+    kernels: Kernels
+    device: torch.device
+    case: Case
+    variant: Variant
+
+    def key(self, purpose: bytes) -> int:
+        return seeds.key(purpose, self.case["seed"])
+
+    def counter(self, name: str) -> Counter:
+        return self.variant.counter_of(self.case.get(name, 0), self.device)
+
+    def weights(self) -> torch.Tensor:
+        weights = torch.tensor(self.case["weights"], dtype=getattr(torch, self.case["dtype"]), device=CPU)
+        _require(weights.to(self.variant.source.dtype).double().equal(weights.double()))
+        return self.variant.source.holding(weights.repeat(self.case["repeat"]), self.device)
+
+    def out(self, bound: int = 0) -> torch.Tensor:
+        _require(bound - 1 <= torch.iinfo(self.variant.out.dtype).max)
+        return self.variant.out.empty(self.case["count"], self.device)
+
+    def places(self) -> torch.Tensor:
+        return self.case["start"] + self.case["step"] * torch.arange(self.case["count"], device=CPU)
+
+    def positions(self) -> torch.Tensor | None:
+        return self.variant.positions and self.variant.positions.holding(self.places(), self.device)
+
+    def span(self, length: int) -> Span:
+        return Span(self.case["epoch"], self.case["start"], self.case["step"], length)
 
 
-def _row_permutations(kernels: Kernels, device: torch.device, section: str, case: Case, variant: Variant) -> list[int]:
-    counter = variant.counter_of(case["counter"], device)
-    if section == "sized":
-        sizes = variant.source.holding(torch.tensor(case["sizes"], device=CPU), device)
-        key = seeds.key(b"sizes", case["seed"])
-        return _accepted(*kernels.sized_permutations(sizes, case["width"], 2**62, key, counter))
-    _require(case["size"] - 1 <= torch.iinfo(variant.out.dtype).max)
-    out = variant.out.empty(case["count"], device)
-    kernels.row_permutations(out, network(case["size"], case["seed"]), counter, case["start"], case["width"])
-    return out.tolist()
-
-
-def _from_sums(kernels: Kernels, device: torch.device, section: str, case: Case, variant: Variant) -> list[int]:
-    """Floats count as their bits."""
-    size, status = case["size"], torch.tensor([case.get("start", 0), 0, 0, 0], device=device)
-    if section == "row_draws":
-        keys = seeds.key(b"row sums", case["seed"]), seeds.key(b"row race", case["seed"])
-        weights = _weights(case, variant, device).view(-1, size)
-        counter = variant.counter_of(case.get("counter", 0), device)
-        results = kernels.row_draws(weights, case["count"], case["replacement"], *keys, counter)
-    elif section == "priority_updates":
-        weights = _weights(case, variant, device)
-        slots = torch.arange(len(weights), device=CPU) ** 2 % case["modulus"]
-        results = torch.zeros(size + tree_size(size), dtype=torch.float64, device=device), status
-        kernels.update_priorities(*results, size, (variant.positions or Layout()).holding(slots, device), weights)
-    else:
-        tree, out = (
-            torch.tensor(case["tree"], dtype=torch.float64, device=device),
-            variant.out.empty(case["count"], device),
-        )
-        results = out, tree.new_empty(len(out)), status
-        kernels.priority_draws(*results[:2], tree, status, size, seeds.key(b"priorities", case["seed"]))
+def _bits(*results: torch.Tensor) -> list[int]:
     return [bits for result in results for bits in result.cpu().view(torch.int64).flatten().tolist()]
 
 
-def _shuffled_rows(kernels: Kernels, device: torch.device, case: Case, variant: Variant) -> list[int]:
+def _draws(trial: Trial, kernel: str, purpose: bytes) -> list[int]:
+    draw = getattr(trial.kernels, kernel)
+    return _accepted(*draw(trial.weights(), trial.case["count"], trial.key(purpose), trial.counter("epoch")))
+
+
+def _sized(trial: Trial) -> list[int]:
+    kernels, device, case, variant = trial
+    sizes, key = variant.source.holding(torch.tensor(case["sizes"], device=CPU), device), trial.key(b"sizes")
+    return _accepted(*kernels.sized_permutations(sizes, case["width"], 2**62, key, trial.counter("counter")))
+
+
+def _row_permutations(trial: Trial) -> list[int]:
+    case, counter = trial.case, trial.counter("counter")
+    out, net = trial.out(case["size"]), network(case["size"], case["seed"])
+    trial.kernels.row_permutations(out, net, counter, case["start"], case["width"])
+    return out.tolist()
+
+
+def _row_draws(trial: Trial) -> list[int]:
+    case, rest = trial.case, (trial.key(b"row sums"), trial.key(b"row race"), trial.counter("counter"))
+    weights = trial.weights().view(-1, case["size"])
+    return _bits(*trial.kernels.row_draws(weights, case["count"], case["replacement"], *rest))
+
+
+def _priority_updates(trial: Trial) -> list[int]:
+    (kernels, device, case, variant), weights = trial, trial.weights()
+    squares = torch.arange(len(weights), device=CPU) ** 2
+    slots = (variant.positions or Layout()).holding(squares % case["modulus"], device)
+    tree, status = weights.new_zeros(case["size"] + tree_size(case["size"]), dtype=torch.float64), slots.new_zeros(4)
+    kernels.update_priorities(tree, status, case["size"], slots, weights)
+    return _bits(tree, status)
+
+
+def _priorities(trial: Trial) -> list[int]:
+    (kernels, device, case, _), out = trial, trial.out()
+    tree = torch.tensor(case["tree"], dtype=torch.float64, device=device)
+    shares, status = tree.new_empty(len(out)), torch.tensor([case.get("start", 0), 0, 0, 0], device=device)
+    kernels.priority_draws(out, shares, tree, status, case["size"], trial.key(b"priorities"))
+    return _bits(out, shares, status)
+
+
+def _shuffled_rows(trial: Trial) -> list[int]:
     """Row i holds i, i + 1, ..., wrapping round. A row that does not arrive whole, at either width, counts as -1."""
+    kernels, device, case, variant = trial
     dtype, firsts, found = variant.out.dtype, torch.arange(case["size"], device=CPU)[case["start"] :: case["step"]], []
     _require(case["size"] - 1 <= torch.iinfo(dtype).max and case["size"] * variant.columns < 2**17)
     net, even = network(len(firsts), case["seed"]), {1: 1, 8: 16}.get(variant.columns, 5 * variant.columns)
@@ -123,8 +151,9 @@ def _shuffled_rows(kernels: Kernels, device: torch.device, case: Case, variant: 
     return [row[0] if len(set(row)) == 1 else -1 for row in torch.cat(found, 1).tolist()]
 
 
-def _batches(kernels: Kernels, places: torch.Tensor, case: Case) -> list[int]:
+def _batches(trial: Trial) -> list[int]:
     """Each batch's size, and then its indices."""
+    kernels, case, places = trial.kernels, trial.case, trial.places().to(trial.device)
     values, size = case["values"] * case["repeat"], case["batch_size"]
     by_group = case["by"] == "group"
     found = buckets.by_group(values, size) if by_group else buckets.by_length(values, size, case.get("max_tokens"))
@@ -137,62 +166,81 @@ def _batches(kernels: Kernels, places: torch.Tensor, case: Case) -> list[int]:
     return [x for batch in batches for x in (len(batch), *batch)]
 
 
-def _order(kernels: Kernels, device: torch.device, section: str, case: Case, variant: Variant) -> Order:
-    if section == "permutation":
-        return SliceOrder("case", **case["slice"])
-    if section == "ranges":
-        return RangeOrder(case["sizes"], case["weights"], case["length"])
-    if section == "chunks":
-        return ChunkOrder(np.array(case["sizes"]), case["window"], case["lanes"])
-    if section == "mixture":
-        nested = {i: Nested(SpacedIndices(range(case["sizes"][i]))) for i in case.get("sequential", ())}
-        _require(not nested or variant.out == Layout())
-        return MixtureOrder(case["sizes"], case["weights"], case["length"], dict(case.get("stages", ())), nested)
-    order = (AliasOrder if section == "alias" else RaceOrder)(kernels, _weights(case, variant, device), case["length"])
-    if order.description != case["order"]:
-        raise WrongAnswer(f"the weights hash to {order.description!r}, not {case['order']!r}")
-    return order
-
-
-def compute(kernels: Kernels, device: torch.device, section: str, case: Case, variant: Variant) -> list[int]:
-    """What a variant of the kernels gives for a case."""
-    if section in ("summary", "alias_table", "winners", "few_draws"):
-        return _from_weights(kernels, device, section, case, variant)
-    if section in ("row_permutations", "sized"):
-        return _row_permutations(kernels, device, section, case, variant)
-    if section in ("row_draws", "priority_updates", "priorities"):
-        return _from_sums(kernels, device, section, case, variant)
-    if section == "rows":
-        return _shuffled_rows(kernels, device, case, variant)
-    count, start, step, seed, epoch = (case[name] for name in ("count", "start", "step", "seed", "epoch"))
-    out, places = variant.out.empty(count, device), start + step * torch.arange(count, device=CPU)
-    positions = variant.positions and variant.positions.holding(places, device)
-    if section == "grouped":
-        return _batches(kernels, places.to(device), case)
-    if section == "lookup":
-        _require(case["inverse"] == variant.inverse)
-        values = variant.source.holding(places, device)
-        kernels.lookup(out, values, network(case["size"], seed), epoch, variant.inverse)
-    elif section == "windows":
-        _require(max(case["firsts"]) + case["edges"][-1] <= torch.iinfo(out.dtype).max)
-        windows = Windows.of(*(np.array(case[name]) for name in ("edges", "starts", "firsts")))
-        span = Span(epoch, start, step, case["edges"][-1])
-        windows.fill(kernels, out, case["lanes"], seeds.key(b"chunk window", seed), span, positions)
-    elif section == "alias_draws":
-        table, span = torch.tensor(case["table"], device=device), Span(0, start, step, case["length"])
-        kernels.alias_draws(out, table, seeds.key(b"alias", seed), span, positions, variant.counter_of(epoch, device))
-    elif variant.counter:  # of `block`, which no order gives a tensor
-        size = case["slice"]["size"]
-        _require(case["slice"] == {"length": size, "size": size, "outer": size} and start + count * step <= size)
-        _require(size - 1 <= torch.iinfo(out.dtype).max)
-        kernels.block(out, network(size, seed), variant.counter_of(epoch, device), start, step)
-    else:
-        order = _order(kernels, device, section, case, variant)
-        _require(order.bound - 1 <= torch.iinfo(out.dtype).max)
-        if positions is not None:
-            return order.at(kernels, positions, seed, epoch).tolist()
-        order.fill(kernels, out, seed, Span(epoch, start, step, order.length))
+def _lookup(trial: Trial) -> list[int]:
+    (kernels, device, case, variant), out = trial, trial.out()
+    _require(case["inverse"] == variant.inverse)
+    values = variant.source.holding(trial.places(), device)
+    kernels.lookup(out, values, network(case["size"], case["seed"]), case["epoch"], variant.inverse)
     return out.tolist()
+
+
+def _windows(trial: Trial) -> list[int]:
+    case, length = trial.case, trial.case["edges"][-1]
+    out = trial.out(max(case["firsts"]) + length + 1)
+    windows = Windows.of(*(np.array(case[name]) for name in ("edges", "starts", "firsts")))
+    windows.fill(trial.kernels, out, case["lanes"], trial.key(b"chunk window"), trial.span(length), trial.positions())
+    return out.tolist()
+
+
+def _alias_draws(trial: Trial) -> list[int]:
+    out, table = trial.out(), torch.tensor(trial.case["table"], device=trial.device)
+    span = trial.span(trial.case["length"])._replace(epoch=0)
+    trial.kernels.alias_draws(out, table, trial.key(b"alias"), span, trial.positions(), trial.counter("epoch"))
+    return out.tolist()
+
+
+def _read(trial: Trial, order: Order) -> list[int]:
+    (kernels, _, case, _), out = trial, trial.out(order.bound)
+    if order.description != case.get("order", order.description):
+        raise WrongAnswer(f"the order is {order.description!r}, not {case['order']!r}")
+    if (positions := trial.positions()) is not None:
+        return order.at(kernels, positions, case["seed"], case["epoch"]).tolist()
+    order.fill(kernels, out, case["seed"], trial.span(order.length))
+    return out.tolist()
+
+
+def _permutation(trial: Trial) -> list[int]:
+    case, size = trial.case, trial.case["slice"]["size"]
+    if not trial.variant.counter:
+        return _read(trial, SliceOrder("", **case["slice"]))
+    inside = case["start"] + case["count"] * case["step"] <= size  # no order gives `block` a counter on the device
+    _require(inside and case["slice"] == {"length": size, "size": size, "outer": size})
+    out, net = trial.out(size), network(size, case["seed"])
+    trial.kernels.block(out, net, trial.counter("epoch"), case["start"], case["step"])
+    return out.tolist()
+
+
+def _mixture(trial: Trial) -> list[int]:
+    case = trial.case
+    nested = {i: Nested(SpacedIndices(range(case["sizes"][i]))) for i in case.get("sequential", ())}
+    _require(not nested or trial.variant.out == Layout())
+    stages = dict(case.get("stages", ()))
+    return _read(trial, MixtureOrder(case["sizes"], case["weights"], case["length"], stages, nested))
+
+
+# What gives each section of known_answers.json.
+COMPUTED_BY: dict[str, Callable[[Trial], list[int]]] = {
+    "permutation": _permutation,
+    "lookup": _lookup,
+    "rows": _shuffled_rows,
+    "row_permutations": _row_permutations,
+    "sized": _sized,
+    "summary": lambda t: list(t.kernels.summarise(t.weights())),
+    "alias_table": lambda t: _accepted(*t.kernels.alias_table(t.weights())),
+    "alias_draws": _alias_draws,
+    "alias": lambda t: _read(t, AliasOrder(t.kernels, t.weights(), t.case["length"])),
+    "few_draws": lambda t: _draws(t, "few_draws", b"alias"),
+    "ranges": lambda t: _read(t, RangeOrder(t.case["sizes"], t.case["weights"], t.case["length"])),
+    "winners": lambda t: _draws(t, "race", b"race"),
+    "race": lambda t: _read(t, RaceOrder(t.kernels, t.weights(), t.case["length"])),
+    "row_draws": _row_draws,
+    "priority_updates": _priority_updates,
+    "priorities": _priorities,
+    "mixture": _mixture,
+    "windows": _windows,
+    "chunks": lambda t: _read(t, ChunkOrder(np.array(t.case["sizes"]), t.case["window"], t.case["lanes"])),
+    "grouped": _batches,
+}
 
 
 def verify(kernels: Kernels, device: torch.device, section: str, variant: Variant | None = None) -> None:
@@ -200,7 +248,7 @@ def verify(kernels: Kernels, device: torch.device, section: str, variant: Varian
     tested = 0
     for number, case in enumerate(sections()[section]):
         try:
-            found = compute(kernels, device, section, case, variant or usual_variant(case))
+            found = COMPUTED_BY[section](Trial(kernels, device, case, variant or usual_variant(case)))
         except Unsuited:
             continue
         if fingerprint(found) != case["fingerprint"]:

@@ -6,7 +6,7 @@ from typing import Any, overload
 import numpy as np
 import torch
 
-from ..basics import checks, memory, tracers
+from ..basics import arrays, checks, memory, tracers
 from ..compute import dispatch
 from ..compute.dispatch import Job
 from ..compute.engines import Engine
@@ -151,7 +151,7 @@ class Permutation:
             raise TypeError(f"{name} must be a tensor or a NumPy array, got {type(values).__name__}")
         if tracers.active():
             return _traced_lookup(self.seed, None, self.epoch, True, torch.as_tensor(values), self.n, inverse)
-        tensor = memory.as_tensor(name, values) if isinstance(values, np.ndarray) else values
+        tensor = arrays.as_tensor(name, values) if isinstance(values, np.ndarray) else values
         return self._looked_up(name, tensor, inverse)
 
     def _looked_up(self, name: str, values: torch.Tensor, inverse: bool) -> torch.Tensor:

@@ -9,7 +9,7 @@ import torch
 
 from gpusample_kernels import spec
 
-from ..basics import callers, checks, memory, seeds, tracers
+from ..basics import arrays, callers, checks, seeds, tracers
 from ..compute import dispatch
 from ..compute.engines import Engine
 from ..devices import choice, forks, streams
@@ -134,7 +134,7 @@ class PrioritySampler:
             indices: Slots, from 0 to capacity - 1. Of a repeated one, the last wins.
             priorities: One for each index, or one number for all: from 0 to 2^990. A slot with 0 is never drawn.
         """
-        slots, values = memory.as_tensor("indices", indices), memory.as_tensor("priorities", priorities)
+        slots, values = arrays.as_tensor("indices", indices), arrays.as_tensor("priorities", priorities)
         if slots.dtype is not torch.int64:
             _check_slots(slots, self._capacity)
         if values.dtype.is_complex:
@@ -219,7 +219,7 @@ class PrioritySampler:
         checks.state_keys(state_dict, ("format", "seed", "draws", "priorities"))
         seed = checks.integer("state['seed']", state_dict["seed"], 0, checks.MAX_SEED)
         draws = checks.integer("state['draws']", state_dict["draws"])
-        priorities = memory.as_tensor("state['priorities']", state_dict["priorities"]).to(CPU, torch.float64).numpy()
+        priorities = arrays.as_tensor("state['priorities']", state_dict["priorities"]).to(CPU, torch.float64).numpy()
         if priorities.shape != (self._capacity,):
             raise ValueError(f"state['priorities'] has shape {priorities.shape}, and capacity is {self._capacity} here")
         if not (good := (priorities >= 0) & (priorities <= _LARGEST)).all():

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..basics import checks, memory, seeds, tracers
+from ..basics import arrays, checks, seeds, tracers
 from ..compute import dispatch
 from ..compute.dispatch import Job
 from ..compute.weights import accepted
@@ -150,7 +150,7 @@ def _sized(
     out: torch.Tensor | None = None,
     pinned: bool = False,
 ) -> torch.Tensor:
-    seed, sizes = seeds.check(seed, generator), memory.as_tensor("n", n)
+    seed, sizes = seeds.check(seed, generator), arrays.as_tensor("n", n)
     checks.integers("n", sizes)
     if sizes.ndim != 1:
         raise TypeError(f"n must be an integer or a vector of them, got shape {tuple(sizes.shape)}")

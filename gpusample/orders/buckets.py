@@ -6,10 +6,9 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
-from ..basics import checks, labels, memory
-from .weights import as_numbers
+from ..basics import checks, labels
+from ..basics.arrays import as_array, as_numbers, on_host
 
 MOST_ITEMS = 2**31 - 1
 _PART = 2**18  # items that are worked on at once, so that no temporary is as large as the whole
@@ -51,19 +50,17 @@ def by_group(groups: Any, batch_size: int) -> Buckets:
     count = checks.integer("len(groups)", len(groups), 1, MOST_ITEMS)
     if getattr(groups, "ndim", 1) == 2 or (isinstance(groups, list | tuple) and all(map(_is_row, groups))):
         numbers: dict[Any, int] = {}
-        groups = memory.readable("groups", groups).cpu() if isinstance(groups, torch.Tensor) else groups
-        rows = np.asarray(groups) if hasattr(groups, "ndim") else groups
+        rows = on_host(as_array("groups", groups)) if hasattr(groups, "ndim") else groups
         groups = [numbers.setdefault(_plain(row, i), len(numbers)) for i, row in enumerate(rows)]
     classes, counts = labels.classes_of("groups", groups)
-    classes, firsts = classes if isinstance(classes, np.ndarray) else classes.cpu().numpy(), np.full(len(counts), count)
+    classes, firsts = on_host(classes), np.full(len(counts), count)
     np.minimum.at(firsts, classes, np.arange(count))
     items = _sorted(count, lambda part: firsts[classes[part]])[:, 0].astype(np.int32)
     return Buckets(items, np.append(0, counts[firsts.argsort()].cumsum()), np.full(len(counts), batch_size))
 
 
 def _checked(lengths: Any, max_tokens: float | None) -> np.ndarray:
-    values = as_numbers("lengths", lengths, MOST_ITEMS)
-    values = values if isinstance(values, np.ndarray) else values.cpu().numpy()
+    values = on_host(as_numbers("lengths", lengths, MOST_ITEMS))
     values = values.astype(np.float64) if values.dtype.kind not in "iuf" else values
     if not (values.min() >= 0 and values.max() < 2.0**53):
         i = int(np.argmin((values >= 0) & (values < 2.0**53)))

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from ..basics import memory
+from ..basics.arrays import as_array, on_host
 from .base import digest
 
 MOST_UNSIZED = 10**7  # indices taken from a source with no len(), before it is held to be endless
@@ -56,8 +57,8 @@ class Listing:
     _keys: list[Any] | None = None
 
     def __init__(self, given: Iterable[Any], length: int | None) -> None:
-        if isinstance(given, torch.Tensor):
-            given = memory.readable("source", given).cpu().numpy()
+        if isinstance(given, torch.Tensor | np.ndarray):
+            given = on_host(as_array("source", given))
         if isinstance(given, np.ndarray) and given.ndim == 1 and given.dtype.kind == "i":
             self._indices, self.count = given.astype(np.int64), len(given)
         else:

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..basics import checks, memory
+from ..basics import checks
+from ..basics.arrays import as_array, on_host
 from ..devices.tables import Table
 from .base import Kernels, Order, digest
 from .permutation import SliceOrder
@@ -56,14 +57,7 @@ class SpacedIndices(_Given):
 
 
 def _as_array(indices: Any) -> np.ndarray:
-    try:
-        array = (
-            memory.readable("indices", indices).cpu().numpy()
-            if isinstance(indices, torch.Tensor)
-            else np.asarray(indices)
-        )
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise TypeError(f"indices must be a sequence of integers: {error}") from None
+    array = on_host(as_array("indices", indices))
     if array.ndim != 1:
         got = f"shape {array.shape}" if array.ndim else type(indices).__name__
         raise TypeError(f"indices must be a sequence of integers in one dimension, got {got}")

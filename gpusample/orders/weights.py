@@ -9,58 +9,16 @@ import torch
 from gpusample_kernels.spec import INFINITY, Summary, WeightsChanged
 
 from ..basics import checks, memory
+from ..basics.arrays import FLOATS, as_numbers
 from ..basics.checks import InvalidInput
-from ..basics.memory import readable
 from .base import Kernels
-
-_FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)  # those that kernels read
-
-
-def _array(name: str, weights: Any) -> np.ndarray:
-    if isinstance(weights, np.ma.MaskedArray):
-        return np.ma.filled(weights.astype(np.float64), np.nan)
-    if isinstance(weights, list | tuple) and weights and isinstance(weights[0], torch.Tensor):
-        weights = [readable(name, torch.as_tensor(weight)).tolist() for weight in weights]
-    try:
-        array = np.asarray(weights)
-    except ValueError:
-        raise InvalidInput(f"{name} must have one dimension or equal rows, got rows of different lengths") from None
-    if array.dtype == object and array.ndim in (1, 2):
-        for place, value in np.ndenumerate(array):
-            try:
-                math.fabs(value)
-            except (TypeError, OverflowError):
-                raise InvalidInput(f"{name}{list(place)} is {value!r:.40}: it must be a finite number") from None
-    elif array.dtype.kind not in "biuf" and not np.can_cast(array.dtype, np.float64):
-        raise TypeError(f"{name} must be a sequence of real numbers, got {type(weights).__name__} of {array.dtype}")
-    return array
-
-
-def as_numbers(name: str, given: Any, most: int, in_step: bool = False) -> np.ndarray | torch.Tensor:
-    """A real number for each of at most that many items. A tensor of fewer than 32 bits becomes float32.
-
-    With `in_step` they are for `multinomial`, which takes a matrix, reads floats of 16 bits, and need not wait.
-    """
-    values = readable(name, given, not in_step) if isinstance(given, torch.Tensor) else _array(name, given)
-    if in_step and values.ndim == 2:
-        checks.integer(f"the length of a row of {name}", values.shape[1], 1, checks.MOST_SORTED, InvalidInput)
-    elif values.ndim != 1:
-        raise InvalidInput(f"{name} must have one dimension{' or two' * in_step}, got shape {tuple(values.shape)}")
-    else:
-        checks.integer(f"len({name})", values.shape[0], 1, most, InvalidInput)
-    if not isinstance(values, torch.Tensor):
-        memory.require_array(name, values)
-        return values
-    if values.is_complex():
-        raise TypeError(f"{name} must be real numbers, got {values.dtype}")
-    return values.float() if values.itemsize < 4 and not (in_step and values.dtype in _FLOATS) else values
 
 
 def as_weights(weights: Any, in_step: bool = False) -> torch.Tensor:
     """The same values as a contiguous tensor of floats, which is only read, and is a view where it can be."""
     values = as_numbers("weights", weights, checks.MAX_WEIGHTS, in_step)
     if isinstance(values, torch.Tensor):
-        return (values if values.dtype in _FLOATS else values.double()).contiguous()
+        return (values if values.dtype in FLOATS else values.double()).contiguous()
     with np.errstate(over="ignore"):  # a long double that is too large is reported as infinite
         array = np.require(values, np.float32 if np.can_cast(values.dtype, np.float32) else np.float64, ["C", "A"])
     return memory.to_be_read(array)

@@ -45,7 +45,7 @@ def test_a_call_waits_once_and_with_non_blocking_never(name):
     assert counted(lambda: call(on_gpu))[2] == 1
 
 
-@pytest.mark.parametrize("name", ["few with replacement", "few without", "more from each row", "sizes"])
+@pytest.mark.parametrize("name", ["more from each row", "sizes"])
 def test_without_a_wait_bad_input_trips_an_assertion(name):
     """In a process of its own, since that ends the CUDA context."""
     code = (

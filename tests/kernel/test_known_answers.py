@@ -27,7 +27,7 @@ def test_the_plain_python_format_gives_the_known_answer(family, case):
 
 @pytest.mark.parametrize(("family", "case"), list(map(marked, CASES)))
 def test_every_backend_gives_the_known_answer(kernels, device, family, case):
-    indices = answers.compute(kernels, device, family, case, answers.usual_variant(case))
+    indices = answers.COMPUTED_BY[family](answers.Trial(kernels, device, case, answers.usual_variant(case)))
     assert indices[:4] == case["first"]
     assert answers.fingerprint(indices) == case["fingerprint"]
 
@@ -37,10 +37,11 @@ ORDER_CASES = [case for case in CASES if case.values[0] in ORDERS]
 
 
 @pytest.mark.parametrize(("family", "case"), ORDER_CASES)
-def test_an_order_gives_the_known_answer_at_any_positions(kernels, device, family, case):
-    variant = answers.usual_variant(case)
-    order = answers._order(kernels, device, family, case, variant)
-    whole = torch.tensor(answers.compute(cpu, torch.device("cpu"), family, case, variant))
+def test_an_order_gives_the_known_answer_at_any_positions(kernels, device, family, case, monkeypatch):
+    compute, variant = answers.COMPUTED_BY[family], answers.usual_variant(case)
+    whole = torch.tensor(compute(answers.Trial(cpu, torch.device("cpu"), case, variant)))
+    monkeypatch.setattr(answers, "_read", lambda trial, order: order)
+    order = compute(answers.Trial(kernels, device, case, variant))
     picks = torch.randint(len(whole), (75,), generator=torch.Generator().manual_seed(0))
     for some in (picks, picks[picks > len(whole) // 2]):
         positions = (case["start"] + case["step"] * some).to(device)
