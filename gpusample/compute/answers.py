@@ -18,7 +18,7 @@ from ..orders import buckets
 from ..orders.base import Kernels, Order
 from ..orders.chunks import ChunkOrder, Windows
 from ..orders.grouped import GroupedOrder
-from ..orders.mixture import MixtureOrder, Nested
+from ..orders.mixture.order import MixtureOrder, Nested
 from ..orders.permutation import SliceOrder, network
 from ..orders.subset import SpacedIndices
 from ..orders.weighted import AliasOrder, RaceOrder, RangeOrder

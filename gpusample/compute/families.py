@@ -10,7 +10,7 @@ from gpusample_kernels.spec import Span, tree_size
 
 from ..orders.base import Kernels, Order
 from ..orders.chunks import ChunkOrder
-from ..orders.mixture import MixtureOrder
+from ..orders.mixture.order import MixtureOrder
 from ..orders.permutation import SliceOrder, network
 from ..orders.weighted import AliasOrder, RaceOrder, RangeOrder
 

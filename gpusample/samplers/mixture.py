@@ -15,7 +15,7 @@ from ..compute.dispatch import lookup
 from ..devices.choice import CPU, Device
 from ..orders.base import Order
 from ..orders.composed import Recut
-from ..orders.mixture import MixtureOrder, Nested, lengths_of
+from ..orders.mixture.order import MixtureOrder, Nested, lengths_of
 from ..orders.weights import powers, source_weights
 from ..reading.ranks import WHOLE
 from ..reading.schedule import Schedule, schedule_of

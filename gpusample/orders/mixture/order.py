@@ -10,11 +10,11 @@ import torch
 from gpusample_kernels import spec
 from gpusample_kernels.spec import WINDOW, Span
 
-from ..basics import checks, seeds
-from ..basics.tracers import refuse_reading
-from ..devices.tables import Table
+from ...basics import checks, seeds
+from ...basics.tracers import refuse_reading
+from ...devices.tables import Table
+from ..base import Fields, KernelOrder, Kernels, Order, digest
 from . import trees
-from .base import Fields, KernelOrder, Kernels, Order, digest
 from .history import History
 from .stages import stage, stages_from
 

@@ -8,9 +8,9 @@ import numpy as np
 from gpusample_kernels import spec
 from gpusample_kernels.spec import WINDOW
 
-from ..basics import callers
+from ...basics import callers
+from ..base import Fields, digest
 from . import trees
-from .base import Fields, digest
 from .stages import Stage
 
 _SEARCHED = 10**6  # the most rows that are hashed to find which source has changed its size

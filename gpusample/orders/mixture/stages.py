@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from gpusample_kernels.spec import WINDOW
 
-from ..basics import callers, checks
-from .weights import source_weights, whole_numbers
+from ...basics import callers, checks
+from ..weights import source_weights, whole_numbers
 
 MOST_CELLS = 2**24  # stages times sources
 

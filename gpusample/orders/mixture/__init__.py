@@ -1,0 +1,1 @@
+"""Sources mixed in exact shares."""
