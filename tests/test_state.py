@@ -1,5 +1,6 @@
 """The table of epochs in docs/loops.md, row by row, and the saved state."""
 
+import copy
 import io
 import json
 import warnings
@@ -181,6 +182,40 @@ def test_an_iteration_dropped_inside_a_loop_was_a_look_unless_it_got_further(out
     assert (point(sampler), point(loop)) == ((0, reached), (0, outer))
 
 
+def test_a_shifted_count_outlasts_a_seek_but_not_the_loaded_epochs_own_number():
+    sampler = make()
+    sampler.load_state_dict(saved(1, 7))
+    sampler.set_epoch(0)
+    take(sampler, 2)
+    twin = copy.copy(sampler)
+    twin.set_epoch(1)
+    assert list(twin) == epoch(1)[7:]
+    sampler.seek(9)
+    assert list(sampler) == epoch(1)[9:]
+    sampler.set_epoch(1)
+    assert list(sampler) == epoch(2)
+
+
+def test_an_older_iteration_that_ends_has_moved_last():
+    take(older := iter(sampler := make()), N)
+    take(newer := iter(sampler), 1)
+    assert (point(sampler), list(older), point(sampler), point(newer)) == ((1, 1), [], (0, N), (1, 1))
+
+
+def test_a_loop_that_is_sent_to_the_end_of_an_earlier_epoch_goes_on_with_the_next():
+    (sampler := make()).set_epoch(3)
+    take(loop := iter(sampler), 5)
+    sampler.load_state_dict(saved(1, N))
+    assert list(loop) == epoch(2)
+
+
+def test_one_step_of_a_newly_set_epoch_is_no_look():
+    take(loop := iter(sampler := make()), 4)
+    sampler.set_epoch(5)
+    take(sampler, 1)
+    assert (point(sampler), point(loop)) == ((5, 1), (0, 4))
+
+
 def test_seek_acts_as_a_load_of_the_current_epoch():
     sampler = make()
     list(sampler)
@@ -287,4 +322,5 @@ def test_states_saved_in_format_1_resume_with_the_same_samples(saved):
     names = {"gs": gs, "dinov3": dinov3, "videocomposer": videocomposer, "yourmt3": yourmt3}
     sampler = eval(saved["sampler"], names)
     sampler.load_state_dict(saved["state"])
-    assert take(sampler, len(saved["next"])) == saved["next"]
+    found = take(sampler, len(saved["next"]))
+    assert json.loads(json.dumps(found, default=lambda spans: spans.tolist())) == saved["next"]

@@ -240,3 +240,11 @@ def test_a_counted_loop_whose_last_batch_fails_goes_on_to_the_next_epoch():
             with contextlib.suppress(OSError):
                 seen += next(iterator)
     assert seen == [index for epoch in expected for index in epoch if index != expected[0][-1]]
+
+
+def test_a_resume_tries_again_the_batch_whose_error_ended_the_loop():
+    loader = gs.DataLoader(Items(9, {4}), 3)
+    with contextlib.suppress(OSError):
+        for _ in loader:
+            pass
+    assert point(loader) == (0, 3)
