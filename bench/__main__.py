@@ -9,7 +9,7 @@ import torch
 
 from gpusample.compute.engines import FALLBACK_WARNING
 
-from . import batches, bulk, files, loading, processes, report, steps, storage
+from . import batches, bulk, files, loading, packing, processes, report, steps, storage
 from .harness import CPU, Run
 
 JOBS = {
@@ -17,7 +17,7 @@ JOBS = {
     for job in (
         *(bulk.permutation, bulk.threads, bulk.slices, bulk.weighted, bulk.mixture),
         *(loading.iteration, loading.loaders, loading.edges, loading.starts, loading.resume),
-        *(storage.chunks, storage.stages, batches.lengths, steps.steps),
+        *(storage.chunks, storage.stages, batches.lengths, packing.packing, steps.steps),
         *(processes.cold, processes.fresh, processes.memory, files.files, files.tables),
     )
 }

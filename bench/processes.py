@@ -80,7 +80,7 @@ def fresh(run: Run) -> None:
         run.record(FRESH, n, CPU, "s", {name: figure(times) for name, times in samples.items()})
 
 
-def _peak(n: int, work: str, setup: str = "None") -> Figure:
+def peak(n: int, work: str, setup: str = "None") -> Figure:
     return figure([_number(_MEMORY.format(n=n, work=work, setup=setup), GPUSAMPLE_BACKEND="cpu")])
 
 
@@ -89,8 +89,8 @@ def memory(run: Run) -> None:
         return
 
     def record(job: str, n: int, ours: str, theirs: str | None = None, setup: str = "None") -> None:
-        peer = {"torch": _peak(n, theirs, setup)} if theirs else {}
-        run.record(f"peak memory, {job}", n, CPU, "MB", {OURS: _peak(n, ours, setup), **peer})
+        peer = {"torch": peak(n, theirs, setup)} if theirs else {}
+        run.record(f"peak memory, {job}", n, CPU, "MB", {OURS: peak(n, ours, setup), **peer})
 
     first = "next(iter(gs.RandomSampler(n)))"
     record("first index", 10**7, first, "next(iter(data.RandomSampler(range(n))))")

@@ -30,7 +30,7 @@ def machine() -> dict[str, str]:
         processor = f"{re.findall(r'model name.*: (.*)', text)[0]} ({get_host_cpu_name()}) {vectors}".strip()
     gpu = torch.cuda.get_device_name(0) if torch.cuda.is_available() else "none"
     found = {"date": str(datetime.date.today()), "cpu": f"{processor}, {os.cpu_count()} cores", "gpu": gpu} | versions()
-    for peer in ("scipy", "grain", "torchdata", "mosaicml-streaming", "pyarrow", "transformers", "cpprb"):
+    for peer in ("scipy", "grain", "torchdata", "mosaicml-streaming", "pyarrow", "transformers", "trl", "cpprb"):
         with contextlib.suppress(metadata.PackageNotFoundError):
             found[peer] = metadata.version(peer)
     return found | {"system": f"{platform.system()} {platform.machine()}"}
@@ -42,7 +42,7 @@ def _rounded(value: float) -> str:
 
 def _amount(figure: Figure, unit: str) -> str:
     if unit != "s":
-        return f"{_rounded(round(figure.median, 2))} {unit}"
+        return f"{_rounded(round(figure.median, 2 if unit == 'MB' else 4))} {unit}"
     scale, name = next((pair for pair in ((1, "s"), (1e-3, "ms")) if figure.median >= pair[0]), (1e-6, "µs"))
     spread = f" ±{50 * (figure.high - figure.low) / figure.median:.0f}%" if figure.runs > 1 else ""
     return f"{_rounded(figure.median / scale)} {name}{spread}"

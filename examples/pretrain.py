@@ -3,7 +3,8 @@
     torchrun --nproc-per-node 2 examples/pretrain.py runs/lm             # kill it at any moment
     torchrun --nproc-per-node 4 examples/pretrain.py runs/lm --anneal    # goes on, with a new source and new weights
 
-FOLDER/indices.txt lists every sample that the final weights were trained on. None is there twice.
+Each paragraph is a document, and they are packed into sequences. FOLDER/indices.txt has the document and the byte at
+which each sequence that the final weights were trained on begins. None is there twice.
 """
 
 import argparse
@@ -26,28 +27,39 @@ SOURCES = {
 }
 
 
-class Rows(torch.utils.data.Dataset[torch.Tensor]):
-    """A memory-mapped file, as rows of CONTEXT + 1 bytes."""
+class Documents(torch.utils.data.Dataset[np.ndarray]):
+    """A memory-mapped file of bytes, and the offsets at which its documents start."""
 
     def __init__(self, path: Path) -> None:
-        self.bytes = np.memmap(path, mode="r")
+        self.bytes, self.offsets = np.memmap(path, mode="r"), np.load(path.with_suffix(".npy"))
 
     def __len__(self) -> int:
-        return len(self.bytes) // (CONTEXT + 1)
+        return len(self.offsets) - 1
 
-    def __getitem__(self, row: int) -> torch.Tensor:
-        return torch.from_numpy(self.bytes[row * (CONTEXT + 1) :][: CONTEXT + 1].astype(np.int64))
+    def __getitem__(self, number: int) -> np.ndarray:
+        return self.bytes[self.offsets[number] : self.offsets[number + 1]]
+
+    def packed(self, seed: int | None = None, **ranks: int) -> gpusample.PackingSampler:
+        return gpusample.PackingSampler(np.diff(self.offsets), CONTEXT + 1, overlap=1, seed=seed, **ranks)
 
 
-def files_of(name: str, folder: Path) -> tuple[torch.utils.data.ConcatDataset[torch.Tensor], Rows]:
-    """A source's 12 files to train on, and one of held-out documents."""
-    paths = [folder / f"{name}-{number}.bin" for number in range(13)]
+class Traced(gpusample.PackedDataset):
+    """Also says where each sequence begins."""
+
+    def __getitem__(self, spans: np.ndarray) -> dict[str, torch.Tensor]:
+        return super().__getitem__(spans) | {"begins": torch.tensor(spans[0, :2])}
+
+
+def documents_of(name: str, folder: Path) -> list[Documents]:
+    """A source's documents to train on, and those that are held out."""
+    paths = [folder / f"{name}-{part}.bin" for part in ("train", "held-out")]
     if dist.get_rank() == 0:
-        train, held_out = map(list, gpusample.random_split(SOURCES[name](), [0.9, 0.1], seed=0))
-        for path, documents in zip(paths, [*(train[i::12] for i in range(12)), held_out], strict=True):
-            path.write_bytes(b"\n".join(documents))
+        for path, texts in zip(paths, gpusample.random_split(SOURCES[name](), [0.9, 0.1], seed=0), strict=True):
+            paragraphs = [paragraph for text in texts for paragraph in text.split(b"\n\n")]
+            path.write_bytes(b"".join(paragraphs))
+            np.save(path.with_suffix(".npy"), np.cumsum([0, *map(len, paragraphs)]))
     dist.barrier()
-    return torch.utils.data.ConcatDataset(map(Rows, paths[:-1])), Rows(paths[-1])
+    return list(map(Documents, paths))
 
 
 def main() -> None:
@@ -67,17 +79,17 @@ def main() -> None:
     if options.anneal and not stages:  # three stages, from where the run has got to
         stages = {len(seen) + 2048 * i: [0.6 - 0.2 * i, 0.15 + 0.05 * i, 0.25 + 0.15 * i] for i in range(3)}
     names = list(SOURCES)[: 3 if stages else 2]
-    train, held_out = zip(*(files_of(name, options.folder) for name in names), strict=True)
+    train, held_out = zip(*(documents_of(name, options.folder) for name in names), strict=True)
     sampler = gpusample.MixtureSampler(
-        [gpusample.ChunkSampler(files, window=4) for files in train],
+        [documents.packed() for documents in train],
         [0.9, 0.1, 0][: len(names)],
         stages=stages,
         num_samples=options.steps * GLOBAL_BATCH,
         seed=7,
     )
     batch_size = GLOBAL_BATCH // dist.get_world_size()
-    rows = torch.utils.data.ConcatDataset(train)
-    loader = gpusample.DataLoader(range(len(rows)), batch_size, sampler=sampler)
+    dataset = Traced(torch.utils.data.ConcatDataset(train), CONTEXT + 1)
+    loader = gpusample.DataLoader(dataset, batch_size, sampler=sampler)
 
     torch.manual_seed(0)
     model = LanguageModel(CONTEXT).to(device)
@@ -90,12 +102,12 @@ def main() -> None:
 
     parallel = torch.nn.parallel.DistributedDataParallel(model)
     loader.set_epoch(0)  # a run that has finished stays so
-    for step, indices in enumerate(loader, 1):
-        parallel(torch.stack([rows[index] for index in indices.tolist()]).to(device)).backward()
+    for step, batch in enumerate(loader, 1):
+        parallel(batch["input_ids"].to(device), batch["position_ids"].to(device)).backward()
         optimizer.step()
         optimizer.zero_grad()
-        everyone = torch.empty(len(indices) * dist.get_world_size(), dtype=torch.int64, device=device)
-        dist.all_gather(list(everyone.split(len(indices))), indices.to(device))  # only to write indices.txt
+        everyone = torch.empty(GLOBAL_BATCH, 2, dtype=torch.int64, device=device)
+        dist.all_gather(list(everyone.split(batch_size)), batch["begins"].to(device))  # only to write indices.txt
         seen += everyone.tolist()
         if step % SAVE_EVERY == 0 and dist.get_rank() == 0:
             state = {name: part.state_dict() for name, part in parts.items()} | {"seen": seen, "stages": stages}
@@ -103,10 +115,12 @@ def main() -> None:
             path.with_suffix(".new").replace(path)
 
     if dist.get_rank() == 0:
-        (options.folder / "indices.txt").write_text("".join(f"{index}\n" for index in seen))
+        (options.folder / "indices.txt").write_text("".join(f"{document}:{start}\n" for document, start in seen))
         for name, count, unseen in zip(names, sampler.counts(), held_out, strict=True):
+            alone = unseen.packed(seed=0, num_replicas=1)
+            batch = next(iter(gpusample.DataLoader(Traced(unseen, CONTEXT + 1), 256, sampler=alone)))
             with torch.no_grad():
-                loss = model(torch.stack([unseen[i] for i in range(0, len(unseen), len(unseen) // 256 + 1)]).to(device))
+                loss = model(batch["input_ids"].to(device), batch["position_ids"].to(device))
             print(f"{name}: {count} samples, held-out loss {loss:.2f} nats a byte")
     dist.destroy_process_group()
 

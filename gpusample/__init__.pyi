@@ -6,6 +6,7 @@ from .functions.shuffles import randperm as randperm
 from .functions.slices import shuffle_slice as shuffle_slice
 from .functions.split import random_split as random_split
 from .loaders.data import DataLoader as DataLoader
+from .loaders.packed import PackedDataset as PackedDataset
 from .loaders.tensor import TensorLoader as TensorLoader
 from .samplers.base import Sampler as Sampler
 from .samplers.batch import BatchSampler as BatchSampler
@@ -13,6 +14,7 @@ from .samplers.chunks import ChunkSampler as ChunkSampler
 from .samplers.custom import CustomSampler as CustomSampler
 from .samplers.grouped import GroupedBatchSampler as GroupedBatchSampler
 from .samplers.mixture import MixtureSampler as MixtureSampler
+from .samplers.packing import PackingSampler as PackingSampler
 from .samplers.subset import SubsetRandomSampler as SubsetRandomSampler
 from .samplers.uniform import DistributedSampler as DistributedSampler
 from .samplers.uniform import RandomSampler as RandomSampler

@@ -477,3 +477,41 @@ if __name__ == "__main__":
         for family, cases in json.loads(ANSWERS.read_text()).items()
     ]
     ANSWERS.write_text("{\n" + ",\n".join(families) + "\n}\n")
+
+
+def cut_line(seed, lengths, size, overlap, epoch):
+    documents = [permutation(len(lengths), key("documents", seed), epoch, i) for i in range(len(lengths))]
+    line = [(document, token) for document in documents for token in range(lengths[document])]
+    sequences = []
+    for first in range(0, len(line) - size + 1, size - overlap):
+        runs = [list(run) for _, run in itertools.groupby(line[first : first + size], lambda token: token[0])]
+        sequences.append([[run[0][0], run[0][1], run[-1][1] + 1] for run in runs])
+    return sequences
+
+
+def best_fit(seed, lengths, size, epoch):
+    full = [[[d, start, start + size]] for d, n in enumerate(lengths) for start in range(0, n - size + 1, size)]
+    line, packs = sorted((d for d, n in enumerate(lengths) if n % size), key=lambda d: -(lengths[d] % size)), []
+    rests = [lengths[d] % size for d in line]
+    for rest in rests:
+        fitting = [i for i, pack in enumerate(packs) if sum(pack) + rest <= size]
+        packs.append([*(packs.pop(max(fitting, key=lambda i: (sum(packs[i]), i))) if fitting else []), rest])
+    used, k = dict.fromkeys(rests, 0), key("bucket", seed)
+
+    def span(rest):
+        a, used[rest] = rests.index(rest), used[rest] + 1
+        d = line[a + feistel(rests.count(rest), k, word(word(k, epoch), a), used[rest] - 1)]
+        return [d, lengths[d] - rest, lengths[d]]
+
+    return full + [[span(rest) for rest in pack] for pack in sorted(packs, reverse=True)]
+
+
+def packed(seed, lengths, size, whole=False, overlap=0, epoch=0):
+    """One epoch."""
+    found = best_fit(seed, lengths, size, epoch) if whole else cut_line(seed, lengths, size, overlap, epoch)
+    return [found[permutation(len(found), seed, epoch, p)] for p in range(len(found))]
+
+
+def lengths_hash(lengths):
+    sums = [sum(n * word(0, i) for i, n in enumerate(lengths[a : a + 2**16])) for a in range(0, len(lengths), 2**16)]
+    return hashlib.blake2b(b"".join((x % B64).to_bytes(8, "little") for x in sums), digest_size=8).hexdigest()

@@ -288,3 +288,15 @@ def test_grouped_batches_serve_predictions(limit):
     sampler, twin = (gs.GroupedBatchSampler.by_length(range(11), seed=1, **limit) for _ in range(2))
     trainer = lightning.Trainer(callbacks=[integration.SamplerCallback()], **QUIET)
     assert trainer.predict(Predictor(), gs.DataLoader(range(11), batch_sampler=sampler)) == list(twin)
+
+
+def test_packed_documents_resume_from_every_checkpoint(tmp_path):
+    def loader():
+        dataset = gs.PackedDataset([range(9 * d, 9 * d + d) for d in range(9)], 5)
+        sampler = gs.PackingSampler(range(9), 5, seed=1)
+        return gs.DataLoader(dataset, 3, sampler=sampler, collate_fn=lambda b: torch.stack([x["labels"] for x in b]))
+
+    whole, again = fit(tmp_path / "whole", loader(), when=WHEN["steps"]), loader()
+    assert whole == [batch.tolist() for _ in range(3) for batch in again]
+    for step, path in checkpoints(tmp_path / "whole"):
+        assert fit(tmp_path / "later", loader(), path) == whole[step:]

@@ -42,7 +42,7 @@ _DROPPED = (
     'epoch. Start the loop at state["epoch"]; with Lightning, use {2}. To go on, seek(0) after set_epoch'
 )
 _BATCHED_AGAIN = (
-    "this GroupedBatchSampler's batches are being batched again, so the dataset gets a list for each index. Pass it "
+    "this gpusample sampler's batches are being batched again, so the dataset gets a list for each index. Pass it "
     "to the loader as batch_sampler=, with no batch_size"
 )
 _CYCLED = (
@@ -99,7 +99,7 @@ class Watch(Observer):
 
     def beginning(self, schedule: Schedule, before: Track, cursor: Cursor) -> None:
         shard = cursor.shard
-        if shard.order.batches and (cursor.batching or callers.frame_of(*_BATCHERS)):
+        if shard.order.yields == "batches" and (cursor.batching or callers.frame_of(*_BATCHERS)):
             self.warn(_BATCHED_AGAIN)
         if shard.world > 1 or schedule.presharded.step > 1:
             self.warn(trainers.sharded_draw(schedule))

@@ -9,11 +9,10 @@ import torch
 from ..basics import checks, seeds
 from ..diagnostics import loops, trainers
 from ..reading.reader import Reader
-from ..reading.schedule import sampler_of
+from ..reading.schedule import sampler_of, schedule_of
 from ..reading.state import State
 from ..samplers.attributes import Ignored, argument
-from ..samplers.base import SharesState
-from ..samplers.grouped import GroupedBatchSampler
+from ..samplers.base import Sampler, SharesState
 from . import seeding
 from .arguments import SamplerArguments, SizeCheck, checked_batches, checked_sampler, choose_batches, choose_sampler
 from .delivery import Delivery
@@ -116,8 +115,8 @@ class DataLoader(SharesState, torch.utils.data.DataLoader[Item]):
             source = batch_sampler = choose_batches(batch_sampler, arguments)
         elif batch_size is None and isinstance(sampler, torch.utils.data.BatchSampler):
             source = sampler = choose_batches(sampler, arguments)
-        elif batch_size is not None and isinstance(sampler, GroupedBatchSampler):
-            raise TypeError("a GroupedBatchSampler yields batches: pass it as batch_sampler=, with no batch_size")
+        elif batch_size is not None and isinstance(sampler, Sampler) and schedule_of(sampler).order.yields == "batches":
+            raise TypeError("this sampler yields batches: pass it as batch_sampler=, with no batch_size")
         else:
             source = sampler = choose_sampler(dataset, sampler, arguments)
         if generator is not None and generator.device.type != torch.get_default_device().type == "cpu":

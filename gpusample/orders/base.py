@@ -44,7 +44,7 @@ class Order(ABC):
 
     # A numbered order's items are Python objects, such as batches. Tensors hold their numbers, for `decode`.
     numbered = False
-    batches = False  # whether those are batches that nothing should batch again
+    yields = "indices"  # or "batches", or other words for what those are. A mixture's sources must yield the same
     decoded_at_once = 2048
 
     length: int  # positions in an epoch
@@ -143,13 +143,19 @@ class KernelOrder(Order):
 class NumberedOrder(Order):
     """An order of Python objects, each of which is numbered by its position."""
 
-    numbered, bound = True, 0
+    numbered, bound, yields = True, 0, "items"
 
     def at(self, kernels: Kernels, positions: torch.Tensor, seed: int, epoch: int) -> torch.Tensor:
         return positions
 
     @abstractmethod
     def decode(self, numbers: np.ndarray, seed: int, epoch: int, lookup: Lookup) -> Iterable[Any]: ...
+
+
+def ragged(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For runs of those lengths laid end to end, each element's run, and its place in that run."""
+    runs = np.repeat(np.arange(len(counts)), counts)
+    return runs, np.arange(len(runs)) - (counts.cumsum() - counts)[runs]
 
 
 def digest(*values: np.ndarray | str) -> str:

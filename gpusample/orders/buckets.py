@@ -21,7 +21,7 @@ class Buckets(NamedTuple):
     lengths: np.ndarray | None = None  # of those items, as float32
 
 
-def _sorted(count: int, ranks_of: Any) -> np.ndarray:
+def sorted_by_rank(count: int, ranks_of: Any) -> np.ndarray:
     """Rows of (index, rank) as uint32, by rank and then by index. `ranks_of` gives those of a slice of the items."""
     keys = np.empty(count, "<u8")
     for first in range(0, count, _PART):
@@ -55,7 +55,7 @@ def by_group(groups: Any, batch_size: int) -> Buckets:
     classes, counts = labels.classes_of("groups", groups)
     classes, firsts = on_host(classes), np.full(len(counts), count)
     np.minimum.at(firsts, classes, np.arange(count))
-    items = _sorted(count, lambda part: firsts[classes[part]])[:, 0].astype(np.int32)
+    items = sorted_by_rank(count, lambda part: firsts[classes[part]])[:, 0].astype(np.int32)
     return Buckets(items, np.append(0, counts[firsts.argsort()].cumsum()), np.full(len(counts), batch_size))
 
 
@@ -97,7 +97,7 @@ def _cut(
 
 
 def _by_length(lengths: np.ndarray, *limits: Any) -> tuple[np.ndarray, np.ndarray, list[int], list[int]]:
-    keys = _sorted(len(lengths), lambda part: ~np.abs(lengths[part].astype(np.float32)).view(np.uint32))
+    keys = sorted_by_rank(len(lengths), lambda part: ~np.abs(lengths[part].astype(np.float32)).view(np.uint32))
     items, rounded = keys[:, 0], np.invert(keys[:, 1], out=keys[:, 1]).view("<f4")
     return items, rounded, *_cut(lengths, items, rounded, *limits)
 

@@ -11,7 +11,7 @@ from gpusample_kernels.spec import MASK64, Line, Span
 from ..basics import seeds
 from ..basics.tracers import refuse_reading
 from ..devices.tables import Table
-from .base import Kernels, Order, digest
+from .base import Kernels, Order, digest, ragged
 from .permutation import network
 
 MOST_CHUNKS = 2**24
@@ -86,8 +86,7 @@ class ChunkOrder(Order):
         low = np.searchsorted(starts, runs[:-1], "right") - 1
         pieces = np.searchsorted(starts, runs[1:]) - low
         counts = -(-pieces // self.window)
-        lane = np.repeat(lanes[:-1], counts)
-        number = np.arange(len(lane)) - (counts.cumsum() - counts)[lane]
+        lane, number = ragged(counts)
         edges = np.maximum(starts[low[lane] + number * pieces[lane] // counts[lane]], runs[lane])
         return np.append(edges, self.length)
 

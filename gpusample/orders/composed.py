@@ -8,7 +8,7 @@ import torch
 
 from gpusample_kernels.spec import MASK64, Span
 
-from .base import Fields, Kernels, Lookup, Order
+from .base import Batches, Fields, Kernels, Lookup, NumberedOrder, Order, ragged
 
 
 class Derived(Order):
@@ -18,7 +18,7 @@ class Derived(Order):
         self.source, self._note, self.parts = source, note, (source, *others)
         self.description = source.description + note
         self.length, self.bound, self.dataset_size = source.length, source.bound, source.dataset_size
-        self.numbered, self.batches, self.decoded_at_once = source.numbered, source.batches, source.decoded_at_once
+        self.numbered, self.yields, self.decoded_at_once = source.numbered, source.yields, source.decoded_at_once
         self.families = tuple(family for part in self.parts for family in part.families)
         self.threadsafe = all(part.threadsafe for part in self.parts)
         self.random = any(part.random for part in self.parts)
@@ -60,6 +60,25 @@ class Recut(Derived):
 
     def advice(self, world: int, epoch_size: int = 0) -> str | None:
         return self.source.advice(world, self.length)
+
+
+class Batched(NumberedOrder):
+    """Each epoch of an order of indices, cut into batches."""
+
+    yields = "batches"
+
+    def __init__(self, source: Order, size: int, drop_last: bool) -> None:
+        self.parts, self.families, self.dataset_size, self._size = (source,), source.families, source.dataset_size, size
+        self.length = source.length // size if drop_last else -(-source.length // size)
+        self.description = f"{source.description} batch_size={size} batches={self.length}"
+        self.decoded_at_once = max(1, self.decoded_at_once // size)
+
+    def decode(self, numbers: np.ndarray, seed: int, epoch: int, lookup: Lookup) -> Batches:
+        (source,), (later, numbers) = self.parts, np.divmod(numbers, self.length)
+        counts = np.minimum(self._size, source.length - numbers * self._size)
+        batch, place = ragged(counts)
+        positions = (later * source.length + numbers * self._size)[batch] + place
+        return Batches(lookup(source, seed, epoch, positions), counts.cumsum())
 
 
 class Rearranged(Derived):

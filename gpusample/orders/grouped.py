@@ -7,7 +7,7 @@ from gpusample_kernels.spec import MASK64, Span
 
 from ..basics import seeds
 from ..devices.tables import Table
-from .base import Batches, KernelOrder, Kernels, Lookup, Order, digest
+from .base import Batches, KernelOrder, Kernels, Lookup, Order, digest, ragged
 from .buckets import Buckets
 from .chunks import Windows
 from .permutation import SliceOrder
@@ -52,7 +52,7 @@ class GroupedOrder(Order):
     """
 
     families = ("permutation", "windows")
-    numbered, batches, bound = True, True, 0
+    numbered, bound, yields = True, 0, "batches"
 
     def __init__(self, buckets: Buckets, whole: bool, together: int, fixed: bool) -> None:
         self.buckets, self.together, self._fixed = buckets, together, fixed
@@ -103,7 +103,5 @@ class GroupedOrder(Order):
         bucket = np.searchsorted(self._firsts, numbers, "right") - 1
         starts = edges[bucket] + (numbers - self._firsts[bucket]) * sizes[bucket]
         counts = np.minimum(sizes[bucket], edges[bucket + 1] - starts)
-        ends = counts.cumsum()
-        places = np.repeat(starts + later * edges[-1] - (ends - counts), counts)
-        places += np.arange(len(places))
-        return places, ends
+        batch, place = ragged(counts)
+        return (starts + later * edges[-1])[batch] + place, counts.cumsum()

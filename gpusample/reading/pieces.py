@@ -73,7 +73,8 @@ def _cut(values: np.ndarray, schedule: Schedule, shard: Shard, size: int, output
         return batches if output == "numpy" else [torch.from_numpy(batch) for batch in batches]
     if len(values) % size == 0 and not shard.order.numbered:
         return values.reshape(-1, size).tolist()
-    return [_decoded(schedule, shard, values[first : first + size]) for first in starts]
+    items = _decoded(schedule, shard, values)
+    return [items[first : first + size] for first in starts]
 
 
 def of_batches(
@@ -85,7 +86,7 @@ def of_batches(
         values = block.numpy()
         while len(values):
             yield _cut(values[:piece], schedule, shard, size, output)
-            values, piece = values[piece:], max(1, PIECE // size) * size
+            values, piece = values[piece:], max(1, min(PIECE, shard.order.decoded_at_once) // size) * size
 
 
 def tensors(

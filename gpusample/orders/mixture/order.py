@@ -13,7 +13,7 @@ from gpusample_kernels.spec import WINDOW, Span
 from ...basics import checks, seeds
 from ...basics.tracers import refuse_reading
 from ...devices.tables import Table
-from ..base import Fields, KernelOrder, Kernels, Order, digest
+from ..base import Fields, KernelOrder, Kernels, Lookup, Order, digest
 from . import trees
 from .history import History
 from .stages import stage, stages_from
@@ -58,6 +58,9 @@ class MixtureOrder(KernelOrder):
         self.parts = tuple(source.order for source in self._nested.values())
         self.families = ("mixture", *dict.fromkeys(family for part in self.parts for family in part.families))
         self.threadsafe = all(part.threadsafe for part in self.parts)
+        if self.parts and self.parts[0].numbered:  # then all are. A number is a source's draw * sources + that source
+            self.numbered, self.yields = True, self.parts[0].yields
+            self.decoded_at_once = max(part.decoded_at_once for part in self.parts)
 
         self._heaps = [trees.tree(one.weights) for one in self.stages]
         self._sources = np.zeros((len(sizes), 6), np.uint64)
@@ -136,19 +139,43 @@ class MixtureOrder(KernelOrder):
             return kernels.mixture(out, table, *counts, span, *windows, *keys, positions)
         found = torch.empty(len(out), dtype=torch.int64, device=out.device)
         kernels.mixture(found, table, *counts, span, *windows, *keys, positions)
-        self._read_nested(kernels, found, seed)
-        out.copy_(found)
+        out.copy_(~found if self.numbered else self._read_nested(kernels, found, seed))
 
-    def _read_nested(self, kernels: Kernels, found: torch.Tensor, seed: int) -> None:
+    def _seed_of(self, source: int, seed: int) -> int:
+        own = self._nested[source].seed
+        return seeds.key(b"nested", seed, self.starts[source]) if own is None else own
+
+    def sources_of(self, found: np.ndarray) -> np.ndarray:
+        """Of what `at` or `fill` gave."""
+        return found % len(self.sizes) if self.numbered else np.searchsorted(self.starts, found, "right") - 1
+
+    def decode(self, numbers: np.ndarray, seed: int, epoch: int, lookup: Lookup) -> list[Any]:
+        if not self.numbered:
+            return numbers.tolist()
+        items: list[Any] = [None] * len(numbers)
+        draws, sources = np.divmod(numbers, len(self.sizes))
+        for source in np.unique(sources).tolist():
+            order, own, first = self._nested[source].order, self._seed_of(source, seed), self.starts[source]
+            places = np.flatnonzero(sources == source)
+            theirs = order.decode(lookup(order, own, 0, draws[places]).cpu().numpy(), own, 0, lookup)
+            for place, item in zip(places.tolist(), theirs, strict=True):
+                if isinstance(item, list):
+                    item = [index + first for index in item]
+                else:
+                    item[:, 0] += first
+                items[place] = item
+        return items
+
+    def _read_nested(self, kernels: Kernels, found: torch.Tensor, seed: int) -> torch.Tensor:
         """Replace what the kernel left for the nested sources with their indices. The host waits for their counts."""
         ways = len(self._nested)
         numbers = torch.where(found < 0, ~found % ways, ways)
         places = numbers.argsort().split(numbers.bincount(minlength=ways + 1).tolist())
-        for (source, (order, own)), theirs in zip(self._nested.items(), places, strict=False):
+        for (source, (order, _)), theirs in zip(self._nested.items(), places, strict=False):
             if len(theirs):
-                first = self.starts[source]
-                own = seeds.key(b"nested", seed, first) if own is None else own
-                found[theirs] = first + order.at(kernels, ~found[theirs] // ways, own, 0)
+                indices = order.at(kernels, ~found[theirs] // ways, self._seed_of(source, seed), 0)
+                found[theirs] = self.starts[source] + indices
+        return found
 
 
 def lengths_of(sizes: list[int], nested: dict[int, Nested]) -> list[int]:

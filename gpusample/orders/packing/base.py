@@ -1,0 +1,80 @@
+"""What both ways to pack have in common."""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from gpusample_kernels.spec import MASK64
+
+from ...basics import checks
+from ...basics.arrays import as_array, on_host
+from ..base import Lookup, NumberedOrder, digest
+from ..mixture.trees import word
+
+BLOCK = 2**16  # documents that are read at once, so that nothing as large as `lengths` is made. The hash depends on it
+_SLOTS = 2**16  # about so many documents are looked at to decode one run of sequences
+
+
+class Lengths:
+    """The documents' lengths, checked and hashed in one pass, and not copied."""
+
+    def __init__(self, given: Any, most: int) -> None:
+        self._values = values = on_host(as_array("lengths", given))
+        if values.ndim != 1 or values.dtype.kind not in "iuf":
+            got = f"{values.dtype} of shape {values.shape}"
+            raise TypeError(f"lengths must have each document's number of tokens, in one dimension, got {got}")
+        self.count, self.total, hashes = checks.integer("len(lengths)", len(values), 1, most), 0, []
+        factors = word(0, np.arange(min(self.count, BLOCK), dtype=np.uint64))
+        for first in range(0, self.count, BLOCK):
+            block = values[first : first + BLOCK]
+            if not (block.min() >= 0 and (top := float(block.max())) <= 2**62) or _fractional(block):
+                i = first + int(np.argmin((block >= 0) & (block <= np.float64(2**62)) & (block == np.floor(block))))
+                raise ValueError(f"lengths[{i}] is {values[i]}: a length must be a whole number from 0 to 2^62")
+            block = block.astype(np.int64, copy=False)
+            self.total += int(block.sum()) if top < 2**46 else sum(block.tolist())
+            hashes.append(np.einsum("i,i", block.view(np.uint64), factors[: len(block)]))
+        checks.integer("the sum of lengths", self.total)
+        self.digest = digest(np.array(hashes).view(np.int64))
+
+    def __getitem__(self, documents: np.ndarray | slice) -> np.ndarray:
+        return self._values[documents].astype(np.int64, copy=False)
+
+    def blocks(self) -> Iterator[np.ndarray]:
+        return (self[first : first + BLOCK] for first in range(0, self.count, BLOCK))
+
+
+def _fractional(values: np.ndarray) -> bool:
+    return values.dtype.kind == "f" and bool((values != np.floor(values)).any())
+
+
+def refuse_changed(unchanged: bool) -> None:
+    if not unchanged:
+        raise ValueError("lengths has changed since the PackingSampler, which does not copy it, was made: pass a copy")
+
+
+class Sequences(NumberedOrder):
+    """Each epoch's sequences, before they are shuffled."""
+
+    def __init__(self, lengths: Lengths, size: int, length: int, packing: str) -> None:
+        self.lengths, self.size, self.length, self.dataset_size = lengths, size, length, lengths.count
+        self.description = f"packed size={lengths.count} sequence_length={size} {packing} lengths={lengths.digest}"
+        self.yields = f"sequences of {size} tokens"
+        self.decoded_at_once = max(1, _SLOTS // (64 + size * lengths.count // lengths.total))
+
+    @abstractmethod
+    def spans(self, numbers: np.ndarray, seed: int, epoch: int, lookup: Lookup) -> tuple[np.ndarray, np.ndarray]:
+        """Those of some sequences of one epoch, end to end, and the place in `numbers` that each belongs to."""
+
+    def decode(self, numbers: np.ndarray, seed: int, epoch: int, lookup: Lookup) -> list[np.ndarray]:
+        items: list[Any] = [None] * len(numbers)
+        later, numbers = np.divmod(numbers, self.length)
+        for ahead in np.unique(later).tolist():
+            places = np.flatnonzero(later == ahead)
+            for some in np.array_split(places, -(-len(places) // self.decoded_at_once)):
+                spans, owners = self.spans(numbers[some], seed, epoch + ahead & MASK64, lookup)
+                edges = np.searchsorted(owners, np.arange(len(some) + 1)).tolist()
+                for place, start, end in zip(some.tolist(), edges, edges[1:], strict=False):
+                    items[place] = spans[start:end].copy()
+        return items

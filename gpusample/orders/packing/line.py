@@ -1,0 +1,82 @@
+"""Sequences cut from a line of shuffled documents. Only the running total at every 64th document is kept."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from gpusample_kernels.spec import Span
+
+from ...basics import seeds
+from ..base import KernelOrder, Kernels, Lookup, ragged
+from ..permutation import SliceOrder, network
+from .base import BLOCK, Lengths, Sequences, refuse_changed
+
+MOST_DOCUMENTS = 2**40
+_GROUP_BITS = 6
+_GROUP = 2**_GROUP_BITS
+_KEPT = 2  # epochs whose totals are kept, since a run of sequences may straddle two
+
+
+class _Slots(KernelOrder):
+    """Each document's place on the line. With it `lengths` is read in order, which suits a cache and a memory map."""
+
+    families = ("lookup",)
+
+    def __init__(self, count: int) -> None:
+        self.length = count
+
+    def fill(
+        self, kernels: Kernels, out: torch.Tensor, seed: int, span: Span, positions: torch.Tensor | None = None
+    ) -> None:
+        if positions is None:
+            positions = torch.arange(span.start, span.start + len(out) * span.step, span.step, device=out.device)
+        kernels.lookup(out, positions, network(self.length, seed), span.epoch, True)
+
+
+class CutLine(Sequences):
+    """Sequence j is the `size` tokens from j * (size - overlap) on."""
+
+    families = ("permutation",)
+
+    def __init__(self, lengths: Lengths, size: int, overlap: int) -> None:
+        if lengths.total < size:
+            raise ValueError(
+                f"lengths has {lengths.total} tokens in all, which is fewer than sequence_length={size}: make the "
+                "sequences shorter, or pass whole=True to pad one"
+            )
+        self._stride, self._shuffle = size - overlap, SliceOrder("", lengths.count, lengths.count, lengths.count)
+        super().__init__(lengths, size, (lengths.total - overlap) // self._stride, f"overlap={overlap}")
+        self._kept: dict[tuple[int, int], np.ndarray] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_kept": {}}
+
+    def _totals(self, key: int, epoch: int, lookup: Lookup) -> np.ndarray:
+        """The tokens before each group of the line's documents, and after the last."""
+        if (totals := self._kept.get((key, epoch))) is None:
+            documents, slots_of = range(self.lengths.count), _Slots(self.lengths.count)
+            totals = np.zeros(-(-len(documents) // _GROUP) + 1, np.int64)
+            for first, lengths in zip(documents[::BLOCK], self.lengths.blocks(), strict=True):
+                slots = lookup(slots_of, key, epoch, documents[first : first + BLOCK]).cpu().numpy()
+                np.add.at(totals[1:], slots >> _GROUP_BITS, lengths)
+            refuse_changed(totals.cumsum(out=totals)[-1] == self.lengths.total)
+            self._kept = dict([*self._kept.items(), ((key, epoch), totals)][-_KEPT:])  # threads may be reading it
+        return totals
+
+    def spans(self, numbers: np.ndarray, seed: int, epoch: int, lookup: Lookup) -> tuple[np.ndarray, np.ndarray]:
+        key, starts, count = seeds.key(b"documents", seed), numbers * self._stride, self.lengths.count
+        totals = self._totals(key, epoch, lookup)
+        first = np.searchsorted(totals, starts, "right") - 1
+        owners, further = ragged(np.searchsorted(totals, starts + self.size) - first)
+        groups = first[owners] + further
+        slots = (groups[:, None] * _GROUP + np.arange(_GROUP)).ravel()
+        documents = lookup(self._shuffle, key, epoch, np.minimum(slots, count - 1)).cpu().numpy()
+        lengths = np.where(slots < count, self.lengths[documents], 0).reshape(-1, _GROUP)
+        ends = lengths.cumsum(1)
+        refuse_changed((totals[groups] + ends[:, -1] == totals[groups + 1]).all())
+        ends += (totals[groups] - starts[owners])[:, None]  # from the start of the sequence
+        kept = np.flatnonzero((lengths > 0) & (ends > 0) & (ends - lengths < self.size))
+        length, offset = lengths.ravel()[kept], (lengths - ends).ravel()[kept]
+        spans = np.column_stack([documents[kept], np.maximum(offset, 0), np.minimum(offset + self.size, length)])
+        return spans, owners[kept // _GROUP]
