@@ -17,7 +17,7 @@ JOBS = {
     for job in (
         *(bulk.permutation, bulk.threads, bulk.slices, bulk.weighted, bulk.mixture),
         *(loading.iteration, loading.loaders, loading.edges, loading.starts, loading.resume),
-        *(storage.chunks, storage.stages, batches.lengths, packing.packing, steps.steps),
+        *(storage.chunks, storage.stages, storage.steering, batches.lengths, packing.packing, steps.steps),
         *(processes.cold, processes.fresh, processes.memory, files.files, files.tables),
     )
 }

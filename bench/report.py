@@ -60,7 +60,8 @@ def _where(row: Row) -> str:
 def _ratios(row: Row) -> dict[str, float]:
     ours = row.figures[OURS].median
     resolved = row.unit != "MB" or ours >= 1  # less memory than that is noise
-    return {name: figure.median / ours for name, figure in row.figures.items() if name != OURS and resolved}
+    power = -1 if row.unit.endswith("/s") else 1  # of a rate, more is better
+    return {name: (figure.median / ours) ** power for name, figure in row.figures.items() if name != OURS and resolved}
 
 
 def _paying(gains: dict[int, float]) -> str:
@@ -82,7 +83,7 @@ def _break_even(rows: list[Row]) -> list[str]:
 
 def table(run: Run, setting: dict[str, str]) -> str:
     lines = ["# Benchmark results", "", "; ".join(f"{name}: {value}" for name, value in setting.items()) + ".", ""]
-    lines += ["Medians, ± half the range. A ratio is the peer's figure over gpusample's: below 1, the peer wins.", ""]
+    lines += ["Medians, ± half the range. A ratio is the peer's cost over gpusample's: below 1, the peer wins.", ""]
     if run.missing:
         lines += [f"Peers that were not installed: {', '.join(sorted(run.missing))}.", ""]
     lines += ["| Job | n | Device | gpusample | Peer or limit | Its figure | Ratio |", "|---|---|---|---|---|---|---|"]

@@ -5,6 +5,7 @@ import importlib.util
 import itertools
 import sys
 import tempfile
+import time
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -60,14 +61,20 @@ def _decodes(run: Run) -> None:
     run.record("uneven chunks, 8 ranks that cache 8 each, 8 lanes", len(sizes), CPU, "decodes", figures)
 
 
-def _parquet(run: Run, path: Path) -> None:
+def _write_parquet(path: Path) -> list[bytes]:
     import pyarrow
     import pyarrow.parquet
 
     text = b"".join(file.read_bytes() for file in sorted(Path(torch.__file__).parent.glob("[a-n]*/**/*.py")))
     rows = [text[first : first + 40] for first in range(0, 40 * 200_000, 40)]
     pyarrow.parquet.write_table(pyarrow.table({"text": rows}), path, row_group_size=1000)
-    file = pyarrow.parquet.ParquetFile(path)
+    return rows
+
+
+def _parquet(run: Run, path: Path) -> None:
+    import pyarrow.parquet
+
+    rows, file = _write_parquet(path), pyarrow.parquet.ParquetFile(path)
 
     def read(indices: Iterable[int]) -> list[tuple[int, bytes]]:
         group = functools.lru_cache(16)(
@@ -81,6 +88,77 @@ def _parquet(run: Run, path: Path) -> None:
     shuffled = Prefix(lambda: read(itertools.islice(gs.RandomSampler(len(rows), seed=1), 4000)), len(rows) / 4000)
     job, ours = "reading 200 Parquet row groups, 16 cached", gs.ChunkSampler.even(rows, 1000, seed=1)
     run.compare(job, len(rows), CPU, lambda: read(ours), {"a global shuffle": shuffled}, right)
+
+
+class _RowGroups(torch.utils.data.Dataset[int]):
+    """Copies of a Parquet file, end to end. An item is whether reading that row decoded its group."""
+
+    def __init__(self, path: Path, copies: int) -> None:
+        self.path, self.copies, self.group = path, copies, functools.lru_cache(12)(self._decode)
+
+    def __len__(self) -> int:
+        return 200_000 * self.copies
+
+    def _decode(self, number: int) -> list[bytes]:
+        import pyarrow.parquet
+
+        self.file = getattr(self, "file", None) or pyarrow.parquet.ParquetFile(self.path)
+        return self.file.read_row_group(number % 200, use_threads=False)["text"].to_pylist()
+
+    def __getitem__(self, index: int) -> int:
+        before = self.group.cache_info().misses
+        assert len(self.group(index // 1000)[index % 1000]) == 40
+        return self.group.cache_info().misses - before
+
+
+def _workers(run: Run, path: Path) -> None:
+    """The 4 ranks run one after another, each with 4 real workers that have caches of their own."""
+    layout: dict[str, Any] = {"lanes": 4, "workers": 4, "global_batch_size": 1024}
+
+    def alone(**options: Any) -> gs.Sampler:
+        return gs.ChunkSampler([1000] * 800, window=4, seed=1, **options)
+
+    def mixed(**options: Any) -> gs.Sampler:
+        return gs.MixtureSampler([gs.ChunkSampler([1000] * 400, window=2) for _ in range(2)], seed=1, **options)
+
+    for job, make, before in (("chunks", alone, {"lanes": 4}), ("a mixture of chunks", mixed, {})):
+        counts, rates = {}, {}
+        for name, options in {OURS: layout, "without workers=": before}.items():
+            start, total = time.perf_counter(), 0
+            for rank in range(4):
+                sampler = make(rank=rank, num_replicas=4, **options)
+                total += sum(gs.DataLoader(_RowGroups(path, 4), 256, sampler=sampler, num_workers=4, collate_fn=sum))
+            counts[name], rates[name] = figure([total / 800]), figure([800_000 / (time.perf_counter() - start)])
+        run.record(f"{job} of Parquet, 4 ranks of 4 workers", 800_000, CPU, "decodes a chunk", counts)
+        run.record(f"{job} of Parquet, 4 ranks of 4 workers", 800_000, CPU, "samples/s", rates)
+
+
+def _reweights(run: Run, count: int) -> None:
+    """The state is built up directly, since each of so many calls of `reweight` would take as long as the one timed."""
+    weights = [[1, *one] for one in np.random.default_rng(0).integers(1, 10**6, (count, 9)).tolist()]
+    stages = {2**20 * i: one for i, one in enumerate(weights, 1)}
+    (planned := gs.MixtureSampler([10**11] * 10, stages=stages, seed=1)).seek(2**20 * count + 5)
+    state, expected = planned.state_dict(), planned.indices(2**20 * count + 5, 1).item()
+    state["order"] += " reweights=" + ";".join(f"{at}:{','.join(map(str, one))}" for at, one in stages.items())
+
+    def resumed() -> gs.MixtureSampler:
+        (sampler := gs.MixtureSampler([10**11] * 10, seed=1)).load_state_dict(state)
+        assert next(iter(sampler)) == expected
+        return sampler
+
+    sampler, job = resumed(), "10 sources after n reweights"
+    run.compare(f"{job}: resume", count, CPU, resumed, {}, bool)
+    run.compare(f"{job}: save", count, CPU, sampler.state_dict, {}, lambda saved: len(saved["order"]) > 50 * count)
+    run.compare(f"{job}: one more", count, CPU, lambda: sampler.reweight(range(10)) and sampler.indices(0, 1), {}, len)
+
+
+def steering(run: Run) -> None:
+    if CPU in run.devices and not run.quick:
+        _reweights(run, 10**4)
+        if run.has("pyarrow"):
+            with tempfile.TemporaryDirectory() as folder:
+                _write_parquet(path := Path(folder, "text.parquet"))
+                _workers(run, path)
 
 
 def chunks(run: Run) -> None:

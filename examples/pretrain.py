@@ -73,20 +73,13 @@ def main() -> None:
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     options.folder.mkdir(parents=True, exist_ok=True)
     path = options.folder / "checkpoint.pt"
-    saved = torch.load(path, map_location="cpu", weights_only=True) if path.exists() else {"seen": [], "stages": None}
+    saved = torch.load(path, map_location="cpu", weights_only=True) if path.exists() else {"seen": [], "names": []}
 
-    stages, seen = saved["stages"], saved["seen"]
-    if options.anneal and not stages:  # three stages, from where the run has got to
-        stages = {len(seen) + 2048 * i: [0.6 - 0.2 * i, 0.15 + 0.05 * i, 0.25 + 0.15 * i] for i in range(3)}
-    names = list(SOURCES)[: 3 if stages else 2]
+    seen, names = saved["seen"], list(SOURCES) if options.anneal else saved["names"] or ["Python", "manual"]
     train, held_out = zip(*(documents_of(name, options.folder) for name in names), strict=True)
-    sampler = gpusample.MixtureSampler(
-        [documents.packed() for documents in train],
-        [0.9, 0.1, 0][: len(names)],
-        stages=stages,
-        num_samples=options.steps * GLOBAL_BATCH,
-        seed=7,
-    )
+    sources = {name: documents.packed() for name, documents in zip(names, train, strict=True)}
+    weights = {"Python": 0.9, "manual": 0.1}  # those that the run began with. The state has any later ones
+    sampler = gpusample.MixtureSampler(sources, weights, num_samples=options.steps * GLOBAL_BATCH, seed=7)
     batch_size = GLOBAL_BATCH // dist.get_world_size()
     dataset = Traced(torch.utils.data.ConcatDataset(train), CONTEXT + 1)
     loader = gpusample.DataLoader(dataset, batch_size, sampler=sampler)
@@ -97,8 +90,10 @@ def main() -> None:
     parts = {"model": model, "optimizer": optimizer, "loader": loader}
     for name, part in parts.items() if seen else ():
         part.load_state_dict(saved[name])
+    if options.anneal:
+        sampler.reweight({"Python": 0.4, "manual": 0.2, "C++": 0.4})
     if dist.get_rank() == 0:
-        print(f"from sample {len(seen)}, on {dist.get_world_size()} ranks\n\n{sampler.summary(names)}\n", flush=True)
+        print(f"from sample {sampler.consumed}, on {dist.get_world_size()} ranks\n\n{sampler.summary()}\n", flush=True)
 
     parallel = torch.nn.parallel.DistributedDataParallel(model)
     loader.set_epoch(0)  # a run that has finished stays so
@@ -110,13 +105,13 @@ def main() -> None:
         dist.all_gather(list(everyone.split(batch_size)), batch["begins"].to(device))  # only to write indices.txt
         seen += everyone.tolist()
         if step % SAVE_EVERY == 0 and dist.get_rank() == 0:
-            state = {name: part.state_dict() for name, part in parts.items()} | {"seen": seen, "stages": stages}
+            state = {name: part.state_dict() for name, part in parts.items()} | {"seen": seen, "names": names}
             torch.save(state, path.with_suffix(".new"))
             path.with_suffix(".new").replace(path)
 
     if dist.get_rank() == 0:
         (options.folder / "indices.txt").write_text("".join(f"{document}:{start}\n" for document, start in seen))
-        for name, count, unseen in zip(names, sampler.counts(), held_out, strict=True):
+        for (name, count), unseen in zip(sampler.counts().items(), held_out, strict=True):
             alone = unseen.packed(seed=0, num_replicas=1)
             batch = next(iter(gpusample.DataLoader(Traced(unseen, CONTEXT + 1), 256, sampler=alone)))
             with torch.no_grad():

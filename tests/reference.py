@@ -515,3 +515,45 @@ def packed(seed, lengths, size, whole=False, overlap=0, epoch=0):
 def lengths_hash(lengths):
     sums = [sum(n * word(0, i) for i, n in enumerate(lengths[a : a + 2**16])) for a in range(0, len(lengths), 2**16)]
     return hashlib.blake2b(b"".join((x % B64).to_bytes(8, "little") for x in sums), digest_size=8).hexdigest()
+
+
+def lane_of(t, lanes, workers, step):
+    """A position's lane, and its number among that lane's."""
+    s, i = divmod(t, step)
+    return s % workers * lanes + i % lanes, s // workers * (step // lanes) + i // lanes
+
+
+def chunks_for_workers(seed, sizes, window, lanes, workers, step, epoch, joined):
+    """One epoch."""
+    n, ends = sum(sizes), list(itertools.accumulate(sizes))
+    kept = [range(end - size, end) for end, size in zip(ends, sizes, strict=True) if size]
+    order = [kept[permutation(len(kept), key("chunks", seed), epoch, i)] for i in range(len(kept))]
+    line = [(c, index) for c, chunk in enumerate(order) for index in chunk]
+    owners = [lane_of(epoch * n * joined + p, lanes, workers, step)[0] for p in range(n)]
+    start, edges, places = 0, [], {}
+    for lane in sorted(set(owners)):
+        run = range(start, start := start + owners.count(lane))
+        pieces = [x for x in run if x == run[0] or line[x][0] != line[x - 1][0]]
+        count, places[lane] = -(-len(pieces) // window), iter(run)
+        edges += [pieces[w * len(pieces) // count] for w in range(count)]
+    k = key("chunk window", seed)
+    return [line[within_windows(k, [*edges, n], epoch, next(places[lane]))][1] for lane in owners]
+
+
+def mixture_in_lanes(seed, sizes, weights, stages, lanes, workers, step, nested):
+    """The index at a position of the whole run."""
+    m = lanes * workers
+    period = math.lcm(1024 * m, workers * step)
+    local = [(-(-position // period) * period // m, new) for position, new in stages]
+    draws = {j: (2**62, lambda _, d, j=j: d * len(sizes) + j - sum(sizes[:j])) for j in range(len(sizes))}
+    one_lane = mixture(seed, sizes, weights, 2**62, local, draws)
+
+    def index(t):
+        lane, x = lane_of(t, lanes, workers, step)
+        x += permutation(1024, key("window", seed), x // 1024 * m + lane, x % 1024) - x % 1024
+        d, j = divmod(one_lane(0, x), len(sizes))
+        own, first = key("nested", seed, sum(sizes[:j])), sum(sizes[:j])
+        order = nested[j](own) if j in nested else functools.partial(permutation, sizes[j], own)
+        return first + order(*divmod(d * m + lane, sizes[j]))
+
+    return index

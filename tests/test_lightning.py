@@ -300,3 +300,14 @@ def test_packed_documents_resume_from_every_checkpoint(tmp_path):
     assert whole == [batch.tolist() for _ in range(3) for batch in again]
     for step, path in checkpoints(tmp_path / "whole"):
         assert fit(tmp_path / "later", loader(), path) == whole[step:]
+
+
+@pytest.mark.parametrize("when", ["steps", "epochs"])
+def test_new_weights_outlast_any_checkpoint(tmp_path, when):
+    def loader():
+        return gs.DataLoader(range(12), 3, sampler=gs.MixtureSampler([6, 6], [1, 0], seed=1))
+
+    (first := loader()).sampler.reweight([0, 1])
+    whole = fit(tmp_path / "whole", first, when=WHEN[when])
+    for step, path in checkpoints(tmp_path / "whole"):
+        assert fit(tmp_path / "later", loader(), path) == whole[step:]

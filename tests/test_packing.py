@@ -128,6 +128,11 @@ def test_any_holder_of_the_lengths_gives_the_same_state_and_a_memory_map_is_not_
         ("sampler=gpusample.PackingSampler", lambda: list(gs.DataLoader(gs.PackedDataset(DOCUMENTS, 32)))),
         ("32 tokens for a sequence of 31", lambda: gs.PackedDataset(DOCUMENTS, 31)[next(iter(make()))]),
         ("sequence_length must be 64", lambda: [gs.PackedDataset(DOCUMENTS, 64)[spans] for spans in make()]),
+        ("dataset has sequence_length=64", lambda: gs.DataLoader(gs.PackedDataset(DOCUMENTS, 64), sampler=make())),
+        ("a list cannot read", lambda: gs.DataLoader(DOCUMENTS, sampler=make())),
+        ("ConcatDataset or Subset inside", lambda: gs.DataLoader(gs.PackedDataset([], 32) + DOCUMENTS, sampler=make())),
+        ("each document's number of tokens", lambda: gs.PackingSampler(map(len, DOCUMENTS), 4)),
+        ("one document's tokens", lambda: gs.PackedDataset(np.arange(9), 4)[[(0, 0, 1)]]),
         ("pass the column", lambda: gs.PackedDataset([{"input_ids": [1]}], 4)[[(0, 0, 1)]]),
         ("must be integer tokens", lambda: gs.PackedDataset(["text"], 4)[[(0, 0, 4)]]),
         ("must be integer tokens", lambda: gs.PackedDataset([[0.5]], 4)[[(0, 0, 1)]]),
@@ -154,6 +159,19 @@ def test_a_sequence_has_its_tokens_positions_and_labels(holder):
         "position_ids": (torch.int64, [0, 1, 0, 1, 0, 1]),
         "labels": (torch.int64, [-100, 9, -100, 7, -100, -100]),
     }
+
+
+@pytest.mark.parametrize(
+    ("fault", "name"),
+    [("changes labels", "labels"), ("changes position_ids", "position_ids"), ("adds", "attention_mask")],
+)
+def test_a_collator_that_undoes_the_packing_warns(fault, name):
+    def first_batch(collate):
+        return next(iter(gs.DataLoader(gs.PackedDataset(DOCUMENTS, 32), 4, sampler=make(), collate_fn=collate)))
+
+    plain = first_batch(torch.utils.data.default_collate)
+    with pytest.warns(UserWarning, match=fault):
+        first_batch(lambda _: plain | {name: plain["input_ids"]})
 
 
 class Noisy(gs.PackedDataset):
@@ -235,7 +253,7 @@ def test_a_mixture_of_batches_goes_to_a_loader_as_batches():
 @pytest.mark.parametrize(
     ("message", "others"),
     [
-        (r"sequences of 32 tokens, but sizes\[1\] gives indices", lambda: [5]),
+        (r"sequences of 32 tokens, but sizes\[1\] gives only a size", lambda: [5]),
         ("gives sequences of 16 tokens", lambda: [gs.PackingSampler([99], 16)]),
         ("gives batches", SOURCES["batches"]),
         ("batch the mixture", lambda: [gs.BatchSampler(make(), 2)]),

@@ -199,10 +199,10 @@ def test_the_summary_shows_the_stages():
         "source   size  share  samples  passes\n"
         "web     4,096   100%    2,048     0.5\n"
         "books     512     0%        0       0\n\n"
-        "from sample 2,048 on\n"
-        "source   size  share  samples/epoch  passes/epoch\n"
-        "web     4,096    50%          2,304        0.5625\n"
-        "books     512    50%          2,304           4.5"
+        "samples 2,048 to 4,608, and the same shares after that\n"
+        "source   size  share  samples  passes\n"
+        "web     4,096    50%    1,280  0.3125\n"
+        "books     512    50%    1,280     2.5"
     )
 
 

@@ -32,7 +32,8 @@ def test_a_distributed_checkpoint_moves_from_two_ranks_to_three_to_one(tmp_path)
     for ranks, count in [(2, 3), (3, 2), (1, 99)]:
         everyone = json.loads(torchrun(ranks, JOBS / "some_steps.py", tmp_path, count).stdout.splitlines()[-1])
         steps += [interleave(batches) for batches in zip(*everyone, strict=True)]
-    assert steps == [step.tolist() for step in gs.randperm(100, seed=2**64 - 1).split(12)]
+    whole = gs.MixtureSampler([60, 40], num_samples=50, epoch_size=100, stages={36: [0, 1]}, seed=2**64 - 1)
+    assert steps == [step.tolist() for step in whole.indices().split(12)]
 
 
 def test_augmented_inputs_are_bit_identical_after_kills_on_other_ranks_and_workers(tmp_path, monkeypatch):

@@ -252,3 +252,17 @@ def test_the_trainer_resumes_on_packed_documents(tmp_path):
         return trainer.model.lm_head.weight
 
     assert weights().equal(weights(str(tmp_path / "checkpoint-3")))
+
+
+def test_a_tokenizers_collator_does_not_mask_packed_documents(tmp_path):
+    trainer = Trainer(
+        tiny_llama(),
+        transformers.TrainingArguments(str(tmp_path), **QUIET),
+        data_collator=transformers.DataCollatorWithPadding(None),
+        train_dataset=gs.PackedDataset(DOCUMENTS, 16),
+        train_sampler=gs.PackingSampler(list(map(len, DOCUMENTS)), 16, seed=1),
+    )
+    assert set(next(iter(trainer.get_train_dataloader()))) == {"input_ids", "position_ids", "labels"}
+    trainer.model.config.use_cache = True
+    with pytest.warns(UserWarning, match="use_cache = False"):
+        trainer.get_train_dataloader()

@@ -1,6 +1,7 @@
 """Notices ranks that disagree, through the process group's store. No rank waits for another."""
 
 import collections
+import contextlib
 import hashlib
 import itertools
 import os
@@ -42,12 +43,28 @@ class Agreement:
     def __reduce__(self) -> tuple[Any, ...]:
         return Agreement, (self._name,)  # a copy may be given another seed
 
+    def about(self, subject: Any) -> "Agreement":
+        """A further one of the same thing."""
+        other = object.__new__(Agreement)
+        other._name = self._name, subject
+        return other
+
+    def _key_of(self, topic: Any) -> str:
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")  # a store may outlive its ranks
+        return "gpusample/" + hashlib.blake2b(repr((self._name, topic, attempt)).encode()).hexdigest()[:24]
+
     def state(self, topic: Any, mine: str) -> str | None:
         """Say this rank's value, once. The result is another rank's on the same topic, if that is known to differ."""
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")  # a store may outlive its ranks
-        self._key = "gpusample/" + hashlib.blake2b(repr((self._name, topic, attempt)).encode()).hexdigest()[:24]
-        self.mine = mine
+        self._key, self.mine = self._key_of(topic), mine
         return self.look()
+
+    def overhear(self, topic: Any) -> str | None:
+        """What another rank has said, if any has."""
+        with contextlib.suppress(RuntimeError):  # the store has gone
+            store, key = dist.distributed_c10d._get_default_store(), self._key_of(topic)
+            if dist.group.WORLD is not _inherited and store.check([key]):
+                return store.get(key).decode()
+        return None
 
     def look(self) -> str | None:
         """The same result, perhaps known by now."""

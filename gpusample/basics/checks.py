@@ -3,7 +3,7 @@
 import math
 import numbers
 import operator
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence, ValuesView
 from typing import Any
 
 import numpy as np
@@ -91,6 +91,8 @@ def size_array(sources: Any, most: int, least_total: int) -> np.ndarray:
         raise TypeError(f"sizes must be a list of sizes or datasets, or a ConcatDataset, got {type(sources).__name__}")
     integer("len(sizes)", len(sources), 1, most)
     items = sources.tolist() if hasattr(sources, "tolist") else sources
+    if not isinstance(items, Sequence | ValuesView) and isinstance(next(iter(items)), tuple | Mapping | torch.Tensor):
+        raise TypeError(f"sizes is one {type(sources).__name__}, whose rows are no datasets: pass a list, as [dataset]")
     if set(map(type, items)) != {int} or min(items) < 0:
         items = [size_of(f"sizes[{i}]", source) for i, source in enumerate(items)]
     integer("the sum of sizes", sum(items), least_total)

@@ -18,7 +18,9 @@ from ..orders import buckets
 from ..orders.base import Kernels, Order
 from ..orders.chunks import ChunkOrder, Windows
 from ..orders.grouped import GroupedOrder
-from ..orders.mixture.order import MixtureOrder, Nested
+from ..orders.lanes import Lanes
+from ..orders.mixture.order import MixtureOrder
+from ..orders.mixture.sources import Nested, Sources
 from ..orders.permutation import SliceOrder, network
 from ..orders.subset import SpacedIndices
 from ..orders.weighted import AliasOrder, RaceOrder, RangeOrder
@@ -215,7 +217,7 @@ def _mixture(trial: Trial) -> list[int]:
     nested = {i: Nested(SpacedIndices(range(case["sizes"][i]))) for i in case.get("sequential", ())}
     _require(not nested or trial.variant.out == Layout())
     stages = dict(case.get("stages", ()))
-    return _read(trial, MixtureOrder(case["sizes"], case["weights"], case["length"], stages, nested))
+    return _read(trial, MixtureOrder(Sources(case["sizes"], nested), case["weights"], case["length"], stages))
 
 
 # What gives each section of known_answers.json.
@@ -238,7 +240,9 @@ COMPUTED_BY: dict[str, Callable[[Trial], list[int]]] = {
     "priorities": _priorities,
     "mixture": _mixture,
     "windows": _windows,
-    "chunks": lambda t: _read(t, ChunkOrder(np.array(t.case["sizes"]), t.case["window"], t.case["lanes"])),
+    "chunks": lambda t: _read(
+        t, ChunkOrder(np.array(t.case["sizes"]), t.case["window"], Lanes.checked(t.case["lanes"]))
+    ),
     "grouped": _batches,
 }
 

@@ -10,7 +10,9 @@ from gpusample_kernels.spec import Span, tree_size
 
 from ..orders.base import Kernels, Order
 from ..orders.chunks import ChunkOrder
+from ..orders.lanes import Lanes
 from ..orders.mixture.order import MixtureOrder
+from ..orders.mixture.sources import Sources
 from ..orders.permutation import SliceOrder, network
 from ..orders.weighted import AliasOrder, RaceOrder, RangeOrder
 
@@ -114,13 +116,15 @@ FAMILIES = {
     ),
     "mixture": Family(
         {"mixture": "mixture"},
-        _epoch_of(lambda kernels, weights, count: MixtureOrder(SIZES, SHARES, count)),
+        _epoch_of(lambda kernels, weights, count: MixtureOrder(Sources(SIZES, {}), SHARES, count)),
         "torch.multinomial",
         lambda weights: torch.multinomial(weights[:3], len(weights), replacement=True),
     ),
     "windows": Family(
         {"windows": "windows"},
-        _epoch_of(lambda kernels, weights, count: ChunkOrder(np.diff(np.arange(101) * count // 100), 8, 8)),
+        _epoch_of(
+            lambda kernels, weights, count: ChunkOrder(np.diff(np.arange(101) * count // 100), 8, Lanes.checked(8))
+        ),
         "torch.randperm",
         _randperm,
     ),

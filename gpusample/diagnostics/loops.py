@@ -15,11 +15,15 @@ from ..reading.progress import Observer, Track
 from ..reading.ranks import EVERYONE
 from ..reading.schedule import Schedule, schedule_of
 from ..reading.shard import Shard
-from . import trainers
+from . import lanes, trainers
 
 _ABANDONED = (
     "this gpusample sampler starts from the same place for the third time, because no iteration ran to its end. "
     "To see new samples call set_epoch before each iteration, or pass epoch_size and finish each epoch"
+)
+_PEEKED = (
+    "next(iter(...)) has shown the batch at the same place of this gpusample sampler for the third time. It never "
+    "moves on: to train, keep one iterator and call next on that"
 )
 _SAME_EPOCH = (
     "this gpusample sampler gives the same shuffled epoch for the third time. Call set_epoch with a new number before "
@@ -58,6 +62,10 @@ _DISAGREE = (
     "'{}' and another '{}'. Give every rank the same seed= and the whole dataset. If each is meant to read a sequence "
     "of its own, pass num_replicas=1 and do not shard it"
 )
+_REWEIGHTED = (
+    "the ranks have reweighted a gpusample mixture differently, so samples will be lost and others doubled: this rank "
+    "at {:.200}, and another at {:.200}. Call reweight on every rank at the same step, with the same weights"
+)
 _BATCHERS = ("BatchSampler.__iter__", "_BatchSamplerIterator.")  # torch's, and torchdata's
 
 
@@ -82,7 +90,8 @@ class Watch(Observer):
 
     def __init__(self) -> None:
         self._warned: set[str] = set()
-        self._agreement, self._peeks = Agreement(), 0
+        self._agreement = self._reweight = Agreement()
+        self._peeks = self._reweights = 0
         self._repeats: Any = weakref.WeakKeyDictionary()  # for a cursor, how many just before it started where it did
 
     def __getstate__(self) -> dict[str, Any]:
@@ -104,6 +113,9 @@ class Watch(Observer):
         if shard.world > 1 or schedule.presharded.step > 1:
             self.warn(trainers.sharded_draw(schedule))
             self.warn(shard.order.advice(shard.world))
+        self.warn(lanes.lost_gain(schedule, cursor))
+        if shard.order.lanes:
+            self.warn(lanes.scattered(getattr(cursor.owner and cursor.owner(), "dataset", schedule.dataset)))
         if before.resumes and shard.position:
             trainers.refuse_second_skip()
         if not (shard.epoch or before.cursor or schedule.loaded) and shard.order.random:
@@ -115,8 +127,6 @@ class Watch(Observer):
         self.warn(self._lost_or_repeated(before, cursor))
         peek = _start_of(cursor), before.point, before.cursor and id(before.cursor)
         self._peeks, self._peek = self._peeks * (peek == self._peek), peek
-        if self._peeks >= 2 and peeks.calls_of_next():
-            self.warn(_ABANDONED)
 
     def _lost_or_repeated(self, before: Track, new: Cursor) -> str | None:
         old, loaded = before.cursor, before.resumes
@@ -146,6 +156,7 @@ class Watch(Observer):
 
     def peeked(self, cursor: Cursor) -> None:
         self._peeks += 1
+        self.warn(_PEEKED if self._peeks > 2 else None)
 
     def overtaken(self, cursor: Cursor) -> None:
         if cursor.items > 1 and (cursor.shard.order.random or cursor.saved):
@@ -163,6 +174,19 @@ class Watch(Observer):
             fields |= {"seed": str(shard.seed)} if shard.order.random else {}
             sequence = " ".join(f"{name}={value}" for name, value in fields.items()).removeprefix("kind=")
             self._dispute(self._agreement.state((peers, shard.epoch, schedule.loaded), sequence))
+
+    def reweighting(self, schedule: Schedule, consumed: int, text: str | None = None) -> None:
+        """Say this rank's new weights. Without any, look whether another rank has set some that this one has not."""
+        if not has_process_group() or (peers := schedule.ranks.peers()) is None:
+            return
+        other, mine = self._reweight.look() if self._reweights else None, self._reweight.mine
+        if text and not other:
+            self._reweight, self._reweights = self._agreement.about(self._reweights), self._reweights + 1
+            other = self._reweight.state(peers, mine := f"{consumed} with {text}")
+        elif not other:
+            said = self._agreement.about(self._reweights).overhear(peers)
+            other, mine = said if said and int(said.split()[0]) < consumed else None, "no such place"
+        self.warn(other and _REWEIGHTED.format(mine, other))
 
     def _dispute(self, other: str | None) -> None:
         self.warn(other and _DISAGREE.format(self._agreement.mine, other))

@@ -45,6 +45,8 @@ class _TrainingLoader(NamedTuple):
         """`batches` is Lightning's count of them, or None between two epochs."""
         if state and not self.schedule.seeded and "seed" in state:
             self.schedule.set_seed(state["seed"])
+        if state and " reweights=" in state.get("order", ""):  # only a load brings them back
+            self.loader.load_state_dict(state)
         if batches is None:
             self.go_to(epoch)
         elif batches.is_last_batch:  # which comes early under limit_train_batches

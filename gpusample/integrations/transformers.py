@@ -9,6 +9,7 @@ from transformers.trainer_callback import ExportableState
 
 from ..basics import callers
 from ..loaders.data import DataLoader
+from ..loaders.packed import PackedDataset
 from ..reading.schedule import Schedule, schedule_of
 from ..reading.state import OtherSequence
 from ..samplers.base import Sampler
@@ -128,6 +129,8 @@ class TrainerMixin:
 
     args: Any
     accelerator: Any
+    data_collator: Any
+    model: Any
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
@@ -163,6 +166,11 @@ class TrainerMixin:
         if schedule.ranks.resolve()[1] * schedule.presharded.step < world:
             callers.warn("ranks will train on the same samples: leave num_replicas out of this gpusample sampler")
         settings = {name: getattr(theirs, name) for name in _LOADER_SETTINGS}
+        if isinstance(theirs.dataset, PackedDataset):
+            if type(self.data_collator) is transformers.DataCollatorWithPadding:  # the default with a tokenizer
+                settings["collate_fn"] = None  # its mask would let documents attend to each other
+            if getattr(getattr(self.model, "config", None), "use_cache", False):
+                callers.warn("set model.config.use_cache = False, or the documents that gpusample packs see each other")
         if _gives_batches(schedule):
             if stock.drop_last and not schedule.drop_last:
                 callers.warn("dataloader_drop_last does not reach gpusample's train_sampler: give that drop_last=True")

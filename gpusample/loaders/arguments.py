@@ -12,6 +12,7 @@ from ..samplers.batch import BatchSampler
 from ..samplers.iteration import refuse_override
 from ..samplers.uniform import RandomSampler
 from .converted import MATCHES, converted, converted_batches
+from .packed import refuse_unsuited
 
 
 class SamplerArguments(NamedTuple):
@@ -99,6 +100,7 @@ class SizeCheck:
 
     def __call__(self, source: Any, dataset: Any) -> None:
         expected = (order := schedule_of(source).order).dataset_size
+        refuse_unsuited(order, dataset)
         try:
             size = len(dataset)
         except (TypeError, NotImplementedError):

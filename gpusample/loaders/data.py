@@ -16,6 +16,7 @@ from ..samplers.base import Sampler, SharesState
 from . import seeding
 from .arguments import SamplerArguments, SizeCheck, checked_batches, checked_sampler, choose_batches, choose_sampler
 from .delivery import Delivery
+from .packed import CheckedCollator, PackedDataset
 from .workers import IndexFeed, TorchSupply
 
 Item = TypeVar("Item", covariant=True)
@@ -121,6 +122,8 @@ class DataLoader(SharesState, torch.utils.data.DataLoader[Item]):
             source = sampler = choose_sampler(dataset, sampler, arguments)
         if generator is not None and generator.device.type != torch.get_default_device().type == "cpu":
             generator = torch.Generator().manual_seed(seeds.resolve(None, generator))  # torch seeds workers on the host
+        if collate_fn and isinstance(dataset, PackedDataset) and not isinstance(collate_fn, CheckedCollator):
+            collate_fn = CheckedCollator(collate_fn)
         super().__init__(
             dataset, batch_size, False, sampler, batch_sampler, num_workers, collate_fn, pin_memory, drop_last, timeout,
             worker_init_fn, multiprocessing_context, generator, prefetch_factor=prefetch_factor,

@@ -27,8 +27,9 @@ class Supply(Protocol[Batch]):
 class Delivery(Iterator[Batch], Generic[Batch]):
     """Counts batches as it delivers them. It is no generator, which would end at the first error."""
 
+    _supply: Supply[Batch] | None = None
+
     def __init__(self, source: Any, supply: Callable[[Reader], Supply[Batch]], loader: Sized) -> None:
-        self._supply: Supply[Batch] | None = None
         self._reader, self._open, self._loader = Reader(source, loader), supply, loader
         check_cycle(self._reader.schedule)
 

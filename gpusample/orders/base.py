@@ -13,10 +13,11 @@ from gpusample_kernels.spec import MASK64, Span
 
 from ..devices.choice import CPU
 from ..devices.tables import Table
+from .lanes import Lanes
 
 Kernels = Any  # the module gpusample_kernels.cpu, or its twin gpusample_kernels.gpu
 Fields = dict[str, str]  # the parts of a description, by name
-PAST_FIELDS = ("stages", "sources")  # those that `Order.past` may add
+PAST_FIELDS = ("stages", "sources", "reweights")  # those of `Order.past` that ranks need not compare
 
 
 # lookup(order, seed, epoch, positions) computes that order's indices there, wherever the caller wants them.
@@ -52,6 +53,8 @@ class Order(ABC):
     dataset_size: int | None = None  # of the dataset that it is meant to cover
     description: str  # a kind and name=value fields: all that fixes the sequence, the seed aside
 
+    lanes: Lanes | None = None  # if it keeps its reads local to ranks and workers
+    joined = False  # whether those go on through the epochs, and do not start again with each
     parts: tuple["Order", ...] = ()  # the orders that it reads
     _table: Table | None = None
 
@@ -61,8 +64,7 @@ class Order(ABC):
 
     def fill(self, kernels: Kernels, out: torch.Tensor, seed: int, span: Span) -> None:
         """Write the index at each place of `span` to `out`, a contiguous tensor on the kernels' device."""
-        positions = torch.arange(span.start, span.start + len(out) * span.step, span.step, device=out.device)
-        out.copy_(self.at(kernels, positions, seed, span.epoch))
+        out.copy_(self.at(kernels, positions_of(span, out), seed, span.epoch))
 
     def span(self, epoch: int, position: int, step: int) -> Span:
         """Every `step`-th place from a position. Kernels are quickest if it starts inside its epoch."""
@@ -95,11 +97,15 @@ class Order(ABC):
         """More fields for a state, about that many places from the start of the run."""
         return ""
 
+    def restored(self, saved: Fields, drawn: int) -> "Order":
+        """Itself, with whatever a state carries in place of arguments."""
+        return self
+
     def reconcile(self, saved: Fields, mine: Fields, epoch: int, drawn: int) -> str | None:
         """Overwrite the fields of a saved state that say nothing of its past. Return why the past differs, if known."""
         return None
 
-    def advice(self, world: int, epoch_size: int = 0) -> str | None:
+    def advice(self, world: int) -> str | None:
         """A warning, if it is badly suited to that many ranks."""
         return None
 
@@ -150,6 +156,11 @@ class NumberedOrder(Order):
 
     @abstractmethod
     def decode(self, numbers: np.ndarray, seed: int, epoch: int, lookup: Lookup) -> Iterable[Any]: ...
+
+
+def positions_of(span: Span, out: torch.Tensor) -> torch.Tensor:
+    """One for each element of `out`, on its device."""
+    return torch.arange(span.start, span.start + len(out) * span.step, span.step, device=out.device)
 
 
 def ragged(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

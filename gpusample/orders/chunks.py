@@ -11,7 +11,8 @@ from gpusample_kernels.spec import MASK64, Line, Span
 from ..basics import seeds
 from ..basics.tracers import refuse_reading
 from ..devices.tables import Table
-from .base import Kernels, Order, digest, ragged
+from .base import Kernels, Order, digest, positions_of, ragged
+from .lanes import Lanes
 from .permutation import network
 
 MOST_CHUNKS = 2**24
@@ -43,46 +44,42 @@ class Windows(NamedTuple):
         kernels.windows(out, self.table.on(out.device), self.line, lanes, key, span, positions)
 
 
+class _Epoch(NamedTuple):
+    windows: Windows
+    offset: int  # of its first position, in a round of the workers
+    shifts: Table  # for each lane, from the number of one of its positions to the place on the line
+
+
 class ChunkOrder(Order):
-    """Each epoch lays the chunks on a line in a new order, cuts that into lanes, and shuffles within windows."""
+    """Each epoch lays the chunks on a line in a new order, cuts that into a run for each lane, and shuffles in windows.
+
+    With `joined`, the epochs are read end to end, so one may begin in the middle of a step.
+    """
 
     families = ("permutation", "windows")
+    lanes: Lanes
 
-    def __init__(self, sizes: np.ndarray, window: int, lanes: int) -> None:
-        self._sizes, self.window, self.lanes = sizes[sizes > 0], window, lanes
+    def __init__(self, sizes: np.ndarray, window: int, lanes: Lanes, joined: bool = False) -> None:
+        self.sizes, self.window, self.lanes = sizes[sizes > 0], window, lanes
         self.length = self.bound = self.dataset_size = int(sizes.sum())
-        self.description = f"chunks size={self.length} sizes={digest(self._sizes)} window={window} lanes={lanes}"
-        self._runs = min(lanes, self.length)  # further lanes would be empty
-        self._kept: dict[tuple[int, int], Windows] = {}
+        self.description = f"chunks size={self.length} sizes={digest(self.sizes)} window={window}{lanes.description}"
+        self.joined = joined and lanes.workers > 1
+        self._kept: dict[tuple[int, int], _Epoch] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_kept": {}}
 
     @property
     def tables(self) -> tuple[Table, ...]:
-        return tuple(windows.table for windows in self._kept.values())
+        return tuple(table for kept in self._kept.values() for table in (kept.windows.table, kept.shifts))
 
     @property
     def gpu_bytes(self) -> int:
-        chunks = len(self._sizes)
-        return 8 * chunks + _KEPT * (32 * chunks + 40 * (chunks // self.window + 2 * self._runs))
+        chunks = len(self.sizes)
+        return 8 * chunks + _KEPT * (32 * chunks + 40 * (chunks // self.window + 3 * self.lanes.total))
 
-    def advice(self, world: int, epoch_size: int = 0) -> str | None:
-        if not self.lanes % world:
-            return None if not epoch_size % world else (
-                f"this ChunkSampler has epoch_size={epoch_size}, which its {world} ranks do not divide, so they change "
-                "lanes with each epoch and read chunks again. The samples are right. Make it a multiple of lanes"
-            )  # fmt: skip
-        return (
-            f"this ChunkSampler has lanes={self.lanes}, which its {world} ranks do not divide, so several ranks read "
-            "each chunk. The samples are right. In a new run, make lanes a multiple of each world size that it may have"
-        )
-
-    def _edges(self, starts: np.ndarray) -> np.ndarray:
-        """Of the windows, for chunks that start at those places."""
-        each, longer = divmod(self.length, self._runs)
-        lanes = np.arange(self._runs + 1)
-        runs = lanes * each + np.minimum(lanes, longer)
+    def _edges(self, starts: np.ndarray, runs: np.ndarray) -> np.ndarray:
+        """Of the windows, for chunks that start at those places, and runs that have those edges."""
         low = np.searchsorted(starts, runs[:-1], "right") - 1
         pieces = np.searchsorted(starts, runs[1:]) - low
         counts = -(-pieces // self.window)
@@ -90,22 +87,29 @@ class ChunkOrder(Order):
         edges = np.maximum(starts[low[lane] + number * pieces[lane] // counts[lane]], runs[lane])
         return np.append(edges, self.length)
 
-    def _windows(self, kernels: Kernels, device: torch.device, seed: int, epoch: int) -> Windows:
-        if (windows := self._kept.get((seed, epoch))) is None:
-            shuffled = torch.empty(len(self._sizes), dtype=torch.int64, device=device)
+    def _epoch(self, kernels: Kernels, device: torch.device, seed: int, epoch: int) -> _Epoch:
+        if (kept := self._kept.get((seed, epoch))) is None:
+            shuffled = torch.empty(len(self.sizes), dtype=torch.int64, device=device)
             refuse_reading(shuffled)
             kernels.block(shuffled, network(len(shuffled), seeds.key(b"chunks", seed)), epoch, 0, 1)
             order = shuffled.cpu().numpy()
-            sizes, firsts = self._sizes[order], (self._sizes.cumsum() - self._sizes)[order]
-            starts = sizes.cumsum() - sizes
-            windows = Windows.of(self._edges(starts), starts, firsts)
-            self._kept = dict([*self._kept.items(), ((seed, epoch), windows)][-_KEPT:])  # threads may be reading it
-        return windows
+            sizes, firsts = self.sizes[order], (self.sizes.cumsum() - self.sizes)[order]
+            starts, offset = sizes.cumsum() - sizes, epoch * self.length % self.lanes.round * self.joined
+            before = self.lanes.before(offset)
+            runs = np.append(0, (self.lanes.before(offset + self.length) - before).cumsum())
+            windows = Windows.of(self._edges(starts, np.unique(runs)), starts, firsts)
+            kept = _Epoch(windows, offset, Table(torch.from_numpy(runs[:-1] - before)))
+            self._kept = dict([*self._kept.items(), ((seed, epoch), kept)][-_KEPT:])  # threads may be reading it
+        return kept
 
     def _write(self, kernels: Kernels, out: torch.Tensor, seed: int, span: Span, positions: Any = None) -> None:
         """Within the span's own epoch."""
-        windows = self._windows(kernels, out.device, seed, span.epoch)
-        windows.fill(kernels, out, self._runs, seeds.key(b"chunk window", seed), span, positions)
+        windows, offset, shifts = self._epoch(kernels, out.device, seed, span.epoch)
+        runs = min(self.lanes.total, self.length)  # with one worker, the kernel finds the lanes itself
+        if self.lanes.workers > 1:
+            lane, place = self.lanes.locate(offset + (positions_of(span, out) if positions is None else positions))
+            runs, positions = 1, shifts.on(out.device)[lane] + place
+        windows.fill(kernels, out, runs, seeds.key(b"chunk window", seed), span, positions)
 
     def at(self, kernels: Kernels, positions: torch.Tensor, seed: int, epoch: int) -> torch.Tensor:
         refuse_reading(positions)

@@ -15,7 +15,7 @@ class Derived(Order):
     """An order whose items are those of `source`."""
 
     def __init__(self, source: Order, note: str, *others: Order) -> None:
-        self.source, self._note, self.parts = source, note, (source, *others)
+        self.source, self._note, self.parts, self.lanes = source, note, (source, *others), source.lanes
         self.description = source.description + note
         self.length, self.bound, self.dataset_size = source.length, source.bound, source.dataset_size
         self.numbered, self.yields, self.decoded_at_once = source.numbered, source.yields, source.decoded_at_once
@@ -29,7 +29,7 @@ class Recut(Derived):
 
     def __init__(self, source: Order, length: int) -> None:
         super().__init__(source, f" epoch_size={length}")
-        self.length = length
+        self.length, self.joined = length, True
 
     def _start(self, epoch: int, position: int = 0) -> tuple[int, int]:
         epoch, position = divmod(epoch * self.length + position, self.source.length)
@@ -55,11 +55,15 @@ class Recut(Derived):
     def past(self, drawn: int) -> str:
         return self.source.past(drawn)
 
+    def restored(self, saved: Fields, drawn: int) -> Order:
+        source = self.source.restored(saved, drawn)
+        return self if source is self.source else Recut(source, self.length)
+
     def reconcile(self, saved: Fields, mine: Fields, epoch: int, drawn: int) -> str | None:
         return self.source.reconcile(saved, mine, epoch, drawn)
 
-    def advice(self, world: int, epoch_size: int = 0) -> str | None:
-        return self.source.advice(world, self.length)
+    def advice(self, world: int) -> str | None:
+        return self.source.advice(world)
 
 
 class Batched(NumberedOrder):

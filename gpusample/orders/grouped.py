@@ -67,7 +67,7 @@ class GroupedOrder(Order):
             f"buckets={digest(*items, buckets.edges, buckets.sizes)}"
         )
 
-    def advice(self, world: int, epoch_size: int = 0) -> str | None:
+    def advice(self, world: int) -> str | None:
         if not self._fixed or not self.together % world:
             return None
         return (

@@ -4,6 +4,9 @@ import operator
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
+import torch
+
+from ..basics import checks
 from .plan import FINISHED, Point
 from .shard import Shard
 
@@ -17,6 +20,13 @@ class Batching(NamedTuple):
 
     size: int
     drop_last: bool
+
+
+def batching_of(source: Any) -> Batching | None:
+    """That of a batch sampler, which may be torch's."""
+    if not isinstance(source, torch.utils.data.BatchSampler):
+        return None
+    return Batching(checks.integer("batch_size", source.batch_size, 1), bool(source.drop_last))
 
 
 class Cursor:
@@ -61,6 +71,12 @@ class Cursor:
     def items(self) -> int:
         """All that it has delivered."""
         return self._earlier + self.handed - operator.length_hint(self.rest)
+
+    @property
+    def steps(self) -> int | None:
+        """The items that it has for the rank with the most."""
+        samples = self._samples_of(0)
+        return samples and -(-samples // self.size)
 
     @property
     def finished(self) -> bool:

@@ -1,8 +1,10 @@
 """Decides which of a sampler's iterations its state follows."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
+from ..orders.base import Order
 from .cursor import Cursor, Status
 from .plan import FINISHED, Plan, Point
 
@@ -102,6 +104,12 @@ class Progress:
             if track.cursor and track.running:
                 track.cursor.interrupt()
                 track.cursor.status = status
+
+    def reorder(self, order: Order) -> None:
+        """Give the iterations an order that has the same past as theirs."""
+        self.interrupt()
+        for cursor in filter(None, (track.cursor for track in self._tracks)):
+            cursor.shard = replace(cursor.shard, order=order)
 
     @property
     def cycling(self) -> bool:

@@ -9,10 +9,9 @@ from typing import Any
 
 import torch
 
-from ..basics import checks
 from ..devices.choice import CPU
 from . import peeks, pieces
-from .cursor import Batching, Cursor
+from .cursor import Cursor, batching_of
 from .schedule import Schedule, sampler_of, schedule_of
 from .shard import Shard
 from .state import State
@@ -40,24 +39,18 @@ class Reader:
         if (cursor := self._cursor) and cursor.status == "running" and not exiting():
             self.schedule.progress.stop(cursor, "failed" if self._failed else "dropped")
 
-    def _batching(self) -> Batching | None:
-        batches = self._batches
-        if batches is None:
-            return None
-        return Batching(checks.integer("batch_size", batches.batch_size, 1), bool(batches.drop_last))
-
     def sync(self) -> bool:
         """Call before each item. True if `items` must be called anew: at the start, and after a load or a change."""
         cursor, batches, self._failed = self._cursor, self._batches, False
         if cursor is None or cursor.status == "redirected":
             self.schedule.refresh()
-            self._cursor = self.schedule.begin(self._batching(), self._owner, cursor)
+            self._cursor = self.schedule.begin(batching_of(self._batches), self._owner, cursor)
             if cursor is None:
                 self._look = peeks.watch(self.schedule.progress, self._cursor, self._made_at)
             return True
         if cursor.status == "running":
             if batches is not None and (batches.batch_size, batches.drop_last) != cursor.batching:
-                cursor.rebatch(self._batching())
+                cursor.rebatch(batching_of(self._batches))
             if cursor.handed == 1:
                 self.schedule.progress.observer.going_on(cursor)
         interrupted, cursor.interrupted = cursor.interrupted, False
@@ -73,7 +66,7 @@ class Reader:
 
     def pieces(self) -> Iterator[Iterable[Any]]:
         """The items from the first that is not yet delivered, in short runs. The iterator does not keep this alive."""
-        if (batching := self._batching()) is None:
+        if (batching := batching_of(self._batches)) is None:
             return pieces.of_samples(*self._rest())
         output: pieces.Output = getattr(self._batches, "output", "list")
         if output == "tensor" and (landing := self.schedule.placement.landing()) != CPU:

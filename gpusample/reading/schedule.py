@@ -1,7 +1,6 @@
 """Gives an order epochs, ranks and state."""
 
 import copy
-import functools
 from collections.abc import Callable, Sized
 from typing import Any
 
@@ -52,7 +51,7 @@ class Schedule:
         self.refreshers: list[Callable[[], None]] = []  # called before each iteration and each load
         self.drop_last, self.pad = checks.flag("drop_last", drop_last), checks.flag("pad", pad)
         self.endless = checks.flag("endless", endless) or order.endless
-        self._epoch_size = None if epoch_size is None else checks.integer("epoch_size", epoch_size, 1)
+        self.epoch_size = None if epoch_size is None else checks.integer("epoch_size", epoch_size, 1)
         if endless and epoch_size:
             raise ValueError(f"got both endless=True and epoch_size={epoch_size}: epoch_size alone gives such epochs")
         if (endless or epoch_size) and not order.length:
@@ -73,7 +72,7 @@ class Schedule:
 
     def set_order(self, order: Order) -> None:
         """From the next iteration on."""
-        self.order = Recut(order, self._epoch_size) if self._epoch_size else order
+        self.order = Recut(order, self.epoch_size) if self.epoch_size else order
 
     def set_seed(self, seed: int) -> None:
         self.seed, self.seeded = checks.integer("seed", seed, 0, checks.MAX_SEED), True
@@ -137,6 +136,21 @@ class Schedule:
         self.loaded = True
         self.progress.load(Point(epoch, FINISHED if position and position == self.length else position))
 
+    def skip(self, steps: int, batching: Batching | None) -> None:
+        """Move on by so many of each rank's items. A caller that counts the epochs goes on from the one reached."""
+        epoch, position = start = self.progress.now().point
+        left, each = (Cursor(self.shard(point, self.order), batching).steps for point in (start, Point(0, 0)))
+        if left is not None and steps > left:
+            if not each:
+                raise ValueError("there is nothing to skip: an epoch has no samples, or no whole batch")
+            epochs, steps = divmod(steps - left - 1, each)
+            epoch, position, steps, left = epoch + epochs + 1, 0, steps + 1, each
+        position += steps * (batching.size if batching else 1) * self.ranks.resolve()[1]
+        position = self.order.length if steps == left else checks.integer("the position", position)
+        self.go_to(checks.integer("the epoch", epoch), position)
+        if epoch != start.epoch and (asked := self.progress.now().plan.asked) is not None:
+            self.progress.set_epoch(asked)
+
     def describe(self, order: Order, seed: int, epoch: int, position: int) -> str:
         past = order.past(epoch * order.length + position)
         if not self.endless:
@@ -163,8 +177,7 @@ class Schedule:
 
     def load_state_dict(self, state_dict: State) -> None:
         self.refresh()
-        describe = functools.partial(self.describe, self.order)
-        seed, epoch, position = state.read(state_dict, self.order, describe, self.length)
+        self.order, seed, epoch, position = state.read(state_dict, self.order, self.describe, self.endless)
         self.set_seed(seed)
         self.go_to(epoch, position)
 

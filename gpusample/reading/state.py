@@ -27,18 +27,19 @@ def fields(order: str) -> Fields:
 
 
 def read(
-    state: Any, order: Order, describe: Callable[[int, int, int], str], length: int | None
-) -> tuple[int, int, int]:
-    """The seed, epoch and position of a state, which must be whole and have the order that `describe` gives them."""
+    state: Any, order: Order, describe: Callable[[Order, int, int, int], str], endless: bool
+) -> tuple[Order, int, int, int]:
+    """The order, seed, epoch and position of a state, which must be whole, and be what `describe` makes of them."""
     checks.state_keys(state, KEYS)
     if not isinstance(state["order"], str):
         raise TypeError(f"state['order'] must be a string, got {state['order']!r}")
     seed = checks.integer("state['seed']", state["seed"], 0, checks.MAX_SEED)
     epoch, position = (checks.integer(f"state[{name!r}]", state[name]) for name in ("epoch", "position"))
-    if state["order"] != (description := describe(seed, epoch, position)):
-        saved, mine = fields(state["order"]), fields(description)
+    order = order.restored(saved := fields(state["order"]), epoch * order.length + position)
+    if state["order"] != (description := describe(order, seed, epoch, position)):
+        mine = fields(description)
         _compare(saved, mine, order.reconcile(saved, mine, epoch, epoch * order.length + position))
-    return seed, epoch, position if length is None else checks.integer("state['position']", position, 0, length)
+    return order, seed, epoch, position if endless else checks.integer("state['position']", position, 0, order.length)
 
 
 def _compare(saved: Fields, mine: Fields, reason: str | None) -> None:

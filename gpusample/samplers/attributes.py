@@ -53,8 +53,8 @@ class Fixed(Setting):
 class Ignored(Setting):
     """A name that looks like a setting and is none. Programs may have a use of their own for it, so it only warns."""
 
-    def __init__(self, advice: str) -> None:
-        super().__init__(None, self._keep, advice)
+    def __init__(self, advice: str, read: Callable[[Any], Any] | None = None) -> None:
+        super().__init__(read and (lambda instance: vars(instance).get(self.name, read(instance))), self._keep, advice)
 
     def _keep(self, instance: Any, value: Any) -> None:
         if (kind := type(instance)).__module__.startswith("gpusample."):

@@ -16,6 +16,7 @@ from ..devices.choice import Device
 from ..diagnostics.loops import Watch, watch_of
 from ..orders.base import Order
 from ..reading import pieces
+from ..reading.cursor import batching_of
 from ..reading.plan import Point
 from ..reading.ranks import Ranks
 from ..reading.schedule import Schedule, Scheduled, schedule_of
@@ -110,6 +111,14 @@ class Resumable(Iterated):
             state_dict: What `state_dict` returned. One of another sequence is refused, and changes nothing.
         """
         self._schedule.load_state_dict(state_dict)
+
+    def skip(self, samples: int) -> None:
+        """Move on from the place that `state_dict` gives, through any epochs. A running loop goes on from there.
+
+        Args:
+            samples: How many of this rank's samples to pass over, or batches where it yields those.
+        """
+        self._schedule.skip(checks.integer("samples", samples), None)
 
 
 class Sampler(Resumable, torch.utils.data.DistributedSampler[int]):
@@ -298,6 +307,17 @@ class SharesState(Scheduled):
             state_dict: What `state_dict` returned. One of another sequence is refused, and changes nothing.
         """
         self._holder().load_state_dict(state_dict)
+
+    def skip(self, batches: int) -> None:
+        """Move on from the place that `state_dict` gives, through any epochs. A running loop goes on from there.
+
+        Args:
+            batches: How many of this rank's batches to pass over. None of them is loaded.
+        """
+        source: Any = self
+        while isinstance(source, SharesState) and not batching_of(source):
+            source = source._source
+        self._schedule.skip(checks.integer("batches", batches), batching_of(source))
 
     def __bool__(self) -> bool:
         return self._schedule.endless or len(self) > 0  # type: ignore[arg-type]

@@ -9,6 +9,7 @@ import torch
 from ..basics import checks
 from ..devices.choice import Device
 from ..orders.chunks import MOST_CHUNKS, ChunkOrder
+from ..orders.lanes import Lanes
 from .attributes import argument
 from .base import Sampler, common_arguments, schedule_from, with_common_arguments
 
@@ -21,6 +22,8 @@ class ChunkSampler(Sampler):
         sizes: The items in each chunk, in the dataset's order: a list of sizes or datasets, or a `ConcatDataset`.
         window: The most chunks that are shuffled together.
         lanes: How many such windows are read side by side. If the world size divides it, ranks read different chunks.
+        workers: The loader's `num_workers`, or a multiple of it. Each worker then gets lanes of its own.
+        global_batch_size: The loader's batch size times the ranks, which `workers` needs. A multiple of `lanes`.
         (common)
 
     Example:
@@ -30,7 +33,8 @@ class ChunkSampler(Sampler):
     """
 
     window = argument("window", lambda self: self._chunks.window)
-    lanes = argument("lanes", lambda self: self._chunks.lanes)
+    lanes = argument("lanes", lambda self: self._chunks.lanes.lanes)
+    workers, global_batch_size = argument("workers"), argument("global_batch_size")
 
     def __init__(
         self,
@@ -38,6 +42,8 @@ class ChunkSampler(Sampler):
         *,
         window: int = 8,
         lanes: int = 1,
+        workers: int = 1,
+        global_batch_size: int | None = None,
         seed: int | None = None,
         generator: torch.Generator | None = None,
         rank: int | None = None,
@@ -50,8 +56,9 @@ class ChunkSampler(Sampler):
         device: Device | None = "auto",
         block_size: int | None = None,
     ) -> None:
-        window, lanes = checks.integer("window", window, 1), checks.integer("lanes", lanes, 1, MOST_CHUNKS)
-        self._chunks = ChunkOrder(checks.size_array(sizes, MOST_CHUNKS, 0), window, lanes)
+        window, layout = checks.integer("window", window, 1), Lanes.checked(lanes, workers, global_batch_size)
+        self.workers, self.global_batch_size = workers, global_batch_size
+        self._chunks = ChunkOrder(checks.size_array(sizes, MOST_CHUNKS, 0), window, layout, bool(endless or epoch_size))
         super().__init__(schedule_from(self._chunks, locals()))
 
     @classmethod
@@ -63,6 +70,8 @@ class ChunkSampler(Sampler):
         *,
         window: int = 8,
         lanes: int = 1,
+        workers: int = 1,
+        global_batch_size: int | None = None,
         seed: int | None = None,
         generator: torch.Generator | None = None,
         rank: int | None = None,
@@ -82,6 +91,8 @@ class ChunkSampler(Sampler):
             chunk_size: The items in a chunk.
             window: The most chunks that are shuffled together.
             lanes: How many such windows are read side by side.
+            workers: The loader's `num_workers`, or a multiple of it. Each worker then gets lanes of its own.
+            global_batch_size: The loader's batch size times the ranks, which `workers` needs. A multiple of `lanes`.
             (common)
 
         Returns:
@@ -93,6 +104,7 @@ class ChunkSampler(Sampler):
                 f"chunk_size must be at least {-(-size // MOST_CHUNKS)}, for at most 2^24 chunks, got {each}"
             )
         sizes = np.minimum(each, size - each * np.arange(count))
-        sampler = cls(sizes, window=window, lanes=lanes, **common_arguments(locals()))
+        layout: dict[str, Any] = {"lanes": lanes, "workers": workers, "global_batch_size": global_batch_size}
+        sampler = cls(sizes, window=window, **layout, **common_arguments(locals()))
         sampler._schedule.dataset = data_source
         return sampler

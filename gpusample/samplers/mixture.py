@@ -1,24 +1,28 @@
 """The mixture sampler."""
 
+import copy
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 
-from gpusample_kernels.spec import WINDOW
-
-from ..basics import callers, checks, tracers
+from ..basics import arrays, callers, checks, tracers
 from ..basics.text import aligned
 from ..compute.dispatch import lookup
 from ..devices.choice import CPU, Device
+from ..diagnostics.loops import watch_of
 from ..orders.base import Order
+from ..orders.chunks import ChunkOrder
 from ..orders.composed import Batched, Recut
-from ..orders.mixture.order import MixtureOrder, Nested, lengths_of
+from ..orders.lanes import Lanes
+from ..orders.mixture.order import MixtureOrder
+from ..orders.mixture.sources import Nested, Sources, labels_of
 from ..orders.weights import powers, source_weights
 from ..reading.ranks import WHOLE
 from ..reading.schedule import Schedule, sampler_of, schedule_of
+from ..reading.state import State
 from .attributes import Fixed, Ignored
 from .base import Sampler, schedule_from, with_common_arguments
 from .iteration import refuse_override
@@ -37,12 +41,16 @@ def _still_the_same(number: int, settings: Callable[[], Any], before: Any) -> No
         )
 
 
+def _uncut(schedule: Schedule) -> Order:
+    return schedule.order.source if isinstance(schedule.order, Recut) else schedule.order
+
+
 def _order_of(source: Any) -> Order | None:
     """The order that a mixture reads, if this is a sampler that can be a source."""
     if not isinstance(sampler := sampler_of(source), Sampler):
         return None
     (schedule := schedule_of(sampler)).refresh()
-    order = schedule.order.source if isinstance(schedule.order, Recut) else schedule.order
+    order = _uncut(schedule)
     if schedule.presharded != WHOLE or not order.dataset_size or order.yields == "items":
         return None
     if sampler is source:
@@ -53,7 +61,7 @@ def _order_of(source: Any) -> Order | None:
     return Batched(order, checks.integer("batch_size", source.batch_size, 1), source.drop_last)
 
 
-def _sources(given: Any) -> tuple[list[int], dict[int, Nested], list[Any]]:
+def _sources(given: Any, lanes: int) -> tuple[list[int], dict[int, Nested], list[Any]]:
     """The sources' sizes, the orders of those that have their own, and what watches those for changes."""
     if not isinstance(given, list | tuple):
         return checks.sizes_of(given), {}, []
@@ -61,7 +69,7 @@ def _sources(given: Any) -> tuple[list[int], dict[int, Nested], list[Any]]:
     samplers = torch.utils.data.Sampler, torch.utils.data.DataLoader
     orders = {i: _order_of(one) for i, one in enumerate(given) if type(one) is not int and isinstance(one, samplers)}
     if any(order and order.numbered for order in orders.values()):
-        kinds = [order.yields if (order := orders.get(i)) else "indices" for i in range(len(given))]
+        kinds = [order.yields if (order := orders.get(i)) else "only a size" for i in range(len(given))]
         if other := next((i for i, kind in enumerate(kinds) if kind != kinds[0]), 0):
             raise TypeError(
                 f"sizes[0] gives {kinds[0]}, but sizes[{other}] gives {kinds[other]}. A mixture's sources must all "
@@ -85,26 +93,39 @@ def _sources(given: Any) -> tuple[list[int], dict[int, Nested], list[Any]]:
         sizes[i] = size = order.dataset_size
         if order.description == f"shuffle size={size} num_samples={size}":  # what a source gets anyway
             continue
+        if lanes > 1 and isinstance(order, ChunkOrder):
+            order = ChunkOrder(order.sizes, order.window, Lanes.checked(lanes))
+        elif order.lanes and order.lanes.total > 1:
+            callers.warn(
+                f"the lanes of sizes[{i}] do not keep to their ranks inside a mixture: every rank reads every chunk, "
+                "and needs room for all lanes' windows. Give lanes= and workers= to the gpusample mixture instead"
+            )
         nested[i] = Nested(order, schedule.seed if schedule.seeded else None)
         settings = functools.partial(_settings, schedule, given[i] if isinstance(order, Batched) else None)
         refreshers.append(functools.partial(_still_the_same, i, settings, settings()))
-        if getattr(order, "lanes", 1) > 1:
-            callers.warn(
-                f"the lanes of sizes[{i}] do not keep to their ranks inside a mixture: every rank reads every chunk, "
-                "and needs room for all lanes' windows. Use lanes=1 there"
-            )
     return checks.sizes_of(sizes), nested, refreshers
 
 
-def _shares(sizes: list[int], weights: Any, alpha: float | None) -> list[float] | list[int]:
+def _shares(sources: Sources, weights: Any, alpha: float | None) -> list[Any]:
+    sizes = sources.lengths
     if weights is not None:
         if alpha is not None:
             raise ValueError(f"got both weights and alpha={alpha}: give only one")
-        return source_weights(weights, len(sizes))
+        return source_weights(sources.listed(weights), len(sizes))
     if alpha is None or checks.real("alpha", alpha) == 1:
         return sizes
     raised = iter(powers([size for size in sizes if size], float(alpha)).tolist())
     return [next(raised) if size else 0.0 for size in sizes]
+
+
+def _contents(stages: Any) -> Any:
+    """Enough of the `stages` attribute to see that it has been edited."""
+    return {key: copy.copy(one) if isinstance(one, list | dict) else len(one) for key, one in (stages or {}).items()}
+
+
+def _not_edited(stages: Any, before: Any) -> None:
+    if _contents(stages) != before:
+        callers.warn("editing stages does not change this gpusample mixture: call its reweight(weights)")
 
 
 @with_common_arguments
@@ -114,14 +135,17 @@ class MixtureSampler(Sampler):
     A source repeats nothing until it is used up, unless it is a sampler whose own order does.
 
     Args:
-        sizes: A list of sizes or datasets, or a `ConcatDataset`. In a list, a source may also be a gpusample sampler
-            of its dataset, which then chooses that source's items. If all are batch samplers, or all are
-            `PackingSampler`s, a sample is a batch or a sequence from one source.
-        weights: Each source's share. By default, shares follow size.
+        sizes: A list of sizes or datasets, a dict of them by name, or a `ConcatDataset`. A source may also be a
+            gpusample sampler of its dataset, which then chooses that source's items. If all are batch samplers, or
+            all are `PackingSampler`s, a sample is a batch or a sequence from one source.
+        weights: Each source's share, as a list or by name. One that is left out has 0. By default they follow size.
         alpha: In place of `weights`, let shares follow size to this power.
         num_samples: The samples in an epoch, counting all ranks. By default, the total size.
         stages: {position: weights} to change to, where a position counts all ranks' samples since the run began. A
-            stage takes effect within 1,024 samples, and each source goes on from where it was.
+            stage takes effect within 1,024 samples for each lane. Each source goes on from where it was.
+        lanes: How many mixtures run side by side. If the world size divides it, ranks read different chunks.
+        workers: The loader's `num_workers`, or a multiple of it. Each worker then gets lanes of its own.
+        global_batch_size: The loader's batch size times the ranks, which `workers` needs. A multiple of `lanes`.
         (common)
 
     Example:
@@ -130,8 +154,14 @@ class MixtureSampler(Sampler):
         True
     """
 
-    weights = Fixed("They are those that it starts with. Make a new one with stages=, and load this one's state")
-    stages = Ignored("Make a new one with stages=, and load this one's state")
+    weights = Fixed("They are those that it starts with. Call reweight(weights), or make a new one with stages=")
+    stages = Ignored("Call reweight(weights), or make a new one with stages= and load this one's state")
+    lanes, workers, global_batch_size = map(Ignored, ["Make a new one with that argument"] * 3)
+    consumed = Ignored(
+        "It is all ranks' samples since the run began, up to the state's place. `stages` counts the same",
+        lambda self: self._consumed(),
+    )
+    names = Ignored("The sources' names, if they were given as a dict, and otherwise None")
 
     def __init__(
         self,
@@ -141,6 +171,9 @@ class MixtureSampler(Sampler):
         alpha: float | None = None,
         num_samples: int | None = None,
         stages: Mapping[int, Any] | None = None,
+        lanes: int = 1,
+        workers: int = 1,
+        global_batch_size: int | None = None,
         seed: int | None = None,
         generator: torch.Generator | None = None,
         rank: int | None = None,
@@ -153,53 +186,120 @@ class MixtureSampler(Sampler):
         device: Device | None = "auto",
         block_size: int | None = None,
     ) -> None:
-        sizes, nested, refreshers = _sources(sizes)
+        layout, named = Lanes.checked(lanes, workers, global_batch_size), isinstance(sizes, Mapping)
+        counts, nested, refreshers = _sources(list(sizes.values()) if named else sizes, layout.total)
+        sources = Sources(counts, nested, labels_of(sizes), named)
         length = None if num_samples is None else checks.integer("num_samples", num_samples)
-        shares = _shares(lengths_of(sizes, nested), weights, alpha)
-        self._mixture = order = MixtureOrder(sizes, shares, length, stages, nested)
-        vars(self).setdefault("weights", tuple(shares))  # a subclass may have its own
-        vars(self).setdefault("stages", None if stages is None else dict(stages))
-        schedule = schedule_from(order, locals())
-        schedule.refreshers += refreshers
-        super().__init__(schedule)
+        shares = _shares(sources, weights, alpha)
+        order = MixtureOrder(sources, shares, length, stages, layout if layout.total > 1 else None)
+        order.takes_saved_length = length is None and bool(endless or epoch_size)
+        for late in () if endless or epoch_size else order.planned:
+            if late.position < order.length <= late.start:
+                callers.warn(
+                    f"stages[{late.position}] of this gpusample mixture gets no samples in the first epoch, since the "
+                    f"next stretch begins at {late.start}. Give it position {order.stretch_start(late.position)}"
+                )
+        own = {"weights": tuple(shares), "stages": None if stages is None else dict(stages), "lanes": lanes}
+        own |= {"workers": workers, "global_batch_size": global_batch_size, "names": tuple(sizes) if named else None}
+        vars(self).update(own | vars(self))  # a subclass may have its own
+        self._check_stages = functools.partial(_not_edited, own["stages"], _contents(stages))
+        super().__init__(schedule_from(order, locals()))
+        self._schedule.refreshers += [*refreshers, self._check_stages]
 
-    @tracers.uncompiled
-    def counts(self) -> list[int]:
-        """Count what has been read, up to the place that `state_dict` gives.
+    @property
+    def _mixture(self) -> MixtureOrder:
+        return cast(MixtureOrder, _uncut(self._schedule))
+
+    def _consumed(self) -> int:
+        (epoch, position), length = self._schedule.progress.now().point, self._schedule.order.length
+        return epoch * length + (position if self._schedule.endless else min(position, length))
+
+    def state_dict(self) -> State:
+        """Save the place that has been reached, and the weights that `reweight` has set.
 
         Returns:
-            Each source's samples since the run began, over all ranks. Their sum is the position that `stages` counts,
-            so it includes what was skipped or dropped, and no padding.
+            Five plain values, equal on all ranks, that resume on any device and any number of ranks.
         """
-        schedule, order, state = self._schedule, self._mixture, self._schedule.state_dict()
-        drawn, seed = state["epoch"] * schedule.order.length + state["position"], state["seed"]
-        epoch, position = divmod(checks.integer("epoch * num_samples + position", drawn), order.length or 1)
-        begun = position % WINDOW  # of the newest window
-        rest = lookup(schedule.target(order), CPU, order, seed, epoch, range(position - begun, position)).numpy()
-        sources = order.sources_of(rest)
-        return (order.dealt(seed, drawn - begun) + np.bincount(sources, minlength=len(order.sizes))).tolist()
+        self._check_stages()
+        watch_of(self).reweighting(self._schedule, self._consumed())
+        return super().state_dict()
+
+    def reweight(self, weights: Any) -> int:
+        """Add a stage at `consumed`, which the state then carries. Every rank must make the same call at the same step.
+
+        Args:
+            weights: Each source's share, as a list or by name. They hold until the next stage.
+
+        Returns:
+            The position at which they take effect: the start of the next stretch, usually within 1,024 samples.
+        """
+        schedule, consumed = self._schedule, self._consumed()
+        order = self._mixture.reweighted(consumed, weights)
+        watch_of(self).reweighting(schedule, consumed, order.reweights[-1].text.partition(":")[2])
+        schedule.set_order(order)
+        schedule.progress.reorder(schedule.order)
+        return order.reweights[-1].start
+
+    @tracers.uncompiled
+    def counts(self, at: int | None = None) -> Any:
+        """Count each source's samples since the run began, over all ranks.
+
+        Args:
+            at: The position to count up to, past or future. By default, `consumed`.
+
+        Returns:
+            A list, or for named sources a dict. It sums to `at`, so it includes what was skipped or dropped, and no
+            padding.
+        """
+        schedule, order = self._schedule, self._mixture
+        at = checks.integer("at", self._consumed() if at is None else at)
+        edge, followed = order.stretch_start(at), schedule.progress.now().followed
+        seed = followed.shard.seed if followed and not followed.finished else self.seed
+        rest = lookup(schedule.target(order), CPU, order, seed, 0, range(edge, at)).numpy()
+        found = order.dealt(seed, edge) + np.bincount(order.sources_of(rest), minlength=len(order.sources.sizes))
+        return dict(zip(order.sources.labels, found.tolist(), strict=True)) if order.sources.named else found.tolist()
+
+    def locate(self, indices: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        """Find where indices came from.
+
+        Args:
+            indices: An index of the mixture, or a list, array or tensor of them. Of packed sequences, their documents.
+
+        Returns:
+            Each one's source number, and its index within that source, as int64 tensors of the same shape and device.
+        """
+        values, sources = arrays.as_tensor("indices", indices), self._mixture.sources
+        checks.integers("indices", values)
+        values, starts = values.long().contiguous(), torch.tensor(sources.starts, device=values.device)
+        for extreme in values.aminmax() if values.numel() else ():
+            checks.integer("indices", extreme, 0, sources.bound - 1, IndexError)
+        numbers = torch.searchsorted(starts, values, right=True) - 1
+        return numbers, values - starts[numbers]
 
     def summary(self, names: Sequence[str] | None = None) -> str:
         """Describe the mixture.
 
         Args:
-            names: A name for each source. By default, its number.
+            names: A name for each source. By default its own, or its number.
 
         Returns:
             A table with each source's size and share, and its samples and passes in an epoch of all ranks. With stages
-            there is one for each, and all but the last count the whole stage in place of an epoch.
+            there is one for each, and the last counts to the end of the epoch in which it begins.
         """
-        order, tables = self._mixture, []
-        sizes = order.lengths if order.numbered else order.sizes
-        if names is not None and len(names) != len(order.sizes):
-            raise ValueError(f"got {len(names)} names for {len(order.sizes)} sources")
-        for stage, end in zip(order.stages, [*(stage.start for stage in order.stages[1:]), None], strict=True):
-            length, unit = (end - stage.start, "") if end else (self._schedule.order.length, "/epoch")
-            rows, total = [("source", "size", "share", f"samples{unit}", f"passes{unit}")], sum(stage.weights)
-            for i, (size, weight) in enumerate(zip(sizes, stage.weights, strict=True)):
-                samples, name = length * weight / total, str(i if names is None else names[i])
+        order, epoch, tables = self._mixture, self._schedule.order.length, []
+        sizes, staged = order.sources.lengths if order.numbered else order.sources.sizes, len(order.stages) > 1
+        if names is not None and len(names) != len(sizes):
+            raise ValueError(f"got {len(names)} names for {len(sizes)} sources")
+        labels = order.sources.labels if names is None else names
+        ends = [*(stage.start for stage in order.stages[1:]), (order.stages[-1].start // (epoch or 1) + 1) * epoch]
+        for stage, end in zip(order.stages, ends, strict=True):
+            unit, total = "" if staged else "/epoch", sum(stage.weights)
+            rows = [("source", "size", "share", f"samples{unit}", f"passes{unit}")]
+            for name, size, weight in zip(labels, sizes, stage.weights, strict=True):
+                samples = (end - stage.start) * weight / total
                 amount = f"{samples:,.0f}" if samples >= 100 else f"{samples:.3g}"
-                rows.append((name, f"{size:,}", f"{100 * weight / total:.4g}%", amount, f"{samples / (size or 1):.4g}"))
-            title = f"samples {stage.start:,} to {end:,}\n" if end else f"from sample {stage.start:,} on\n"
-            tables.append(title * (len(order.stages) > 1) + aligned(rows))
+                share, passes = f"{100 * weight / total:.4g}%", f"{samples / (size or 1):.4g}"
+                rows.append((str(name), f"{size:,}", share, amount, passes))
+            title = f"samples {stage.start:,} to {end:,}" + ", and the same shares after that" * (end == ends[-1])
+            tables.append(f"{title}\n" * staged + aligned(rows))
         return "\n\n".join(tables)

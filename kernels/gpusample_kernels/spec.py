@@ -155,9 +155,9 @@ LOG_TERMS = 9
 # An alias table's bucket holds this many units of probability.
 BUCKET = 2**32
 
-# A mixture shuffles its positions within windows of 2^WINDOW_BITS.
-WINDOW_BITS = 10
-WINDOW = 1 << WINDOW_BITS
+# A mixture shuffles its positions within stretches of 2^STRETCH_BITS.
+STRETCH_BITS = 10
+STRETCH = 1 << STRETCH_BITS
 
 
 # A sum tree's node has this many children, which fill one line of the cache. Its sums are stored level by level, from

@@ -91,6 +91,22 @@ def check_a_copy_keeps_its_rank_or_says_that_it_cannot():
         list(gathered(grouped)[1 - RANK])
 
 
+def check_ranks_that_reweight_differently_are_told():
+    def told(*weights):
+        mixture = gs.MixtureSampler([9000, 9000], seed=0)
+        with heard() as messages:
+            for step, _ in enumerate(gs.BatchSampler(mixture, 2000)):
+                if step == 1 and weights[RANK]:
+                    mixture.reweight(weights[RANK])
+                dist.barrier()
+                mixture.state_dict()
+        return ["reweighted" in message for message in messages]
+
+    assert told([1, 2], [2, 4]) == []
+    assert told([1, 2], [2, 1]) == [True]
+    assert told([1, 2], None) == [True] * RANK
+
+
 if __name__ == "__main__":
     dist.init_process_group("gloo")
     RANK = dist.get_rank()

@@ -142,3 +142,8 @@ def test_a_peek_at_another_batch_size_is_no_restart():
 def test_a_peek_needs_neither_source_nor_column_numbers():
     code = "import gpusample; s = gpusample.RandomSampler(9); next(iter(s)); print(s.state_dict()['position'])"
     assert python("-c", code, PYTHONNODEBUGRANGES=1).stdout == "0\n"
+
+
+def test_two_peeks_and_then_a_loop_are_quiet():
+    _, loop, _ = build("loader")
+    assert next(iter(loop)) == next(iter(loop)) == list(loop)[0]  # noqa: RUF015

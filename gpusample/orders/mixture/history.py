@@ -2,15 +2,17 @@
 
 import bisect
 import itertools
+from urllib.parse import unquote
 
 import numpy as np
 
 from gpusample_kernels import spec
-from gpusample_kernels.spec import WINDOW
+from gpusample_kernels.spec import STRETCH
 
 from ...basics import callers
 from ..base import Fields, digest
 from . import trees
+from .sources import Sources
 from .stages import Stage
 
 _SEARCHED = 10**6  # the most rows that are hashed to find which source has changed its size
@@ -26,27 +28,27 @@ def _weights_hash(heap: np.ndarray, sizes: np.ndarray) -> str:
     return digest(rows)
 
 
+def _changed_names(saved: Fields, mine: Fields) -> str | None:
+    """A state with no names suits a mixture with them, and the other way round."""
+    theirs = saved.pop("names", None)
+    saved.update({"names": mine["names"]} if "names" in mine else {})
+    pairs = zip(theirs.split(","), mine["names"].split(","), strict=False) if theirs and "names" in mine else ()
+    for i, (old, new) in enumerate(pairs):
+        if old != new:
+            return f"source {i} is {unquote(old)!r} in the state but {unquote(new)!r} here. {_KEEP}"
+    return None
+
+
 class History:
     """`kinds` has a hash for each source with an order of its own. `given` is what a stage at 0 may have replaced."""
 
-    def __init__(
-        self,
-        starts: list[int],
-        sizes: list[int],
-        kinds: dict[int, str],
-        stages: list[Stage],
-        heaps: list[np.ndarray],
-        given: list[int],
-        length: int,
-    ) -> None:
-        self._starts, self._sizes, self._kinds, self._length = starts, np.array(sizes), kinds, length
-        self._stages, self._heaps, self._given = stages, heaps, given
-        self.weights = _weights_hash(heaps[0], self._sizes)
+    def __init__(self, sources: Sources, kinds: dict[int, str], stages: list[Stage], given: Stage, length: int) -> None:
+        self._starts, self._sizes, self._kinds, self._length = sources.starts, np.array(sources.sizes), kinds, length
+        self._stages, self._given = stages, given
+        self.weights = _weights_hash(stages[0].heap, self._sizes)
         firsts = self._sizes.cumsum() - self._sizes
-        self._marks = [
-            f"{one.start}:{digest(heap[: len(heap) // 2], firsts[trees.sources_of(heap)])[:8]}"
-            for one, heap in zip(stages[1:], heaps[1:], strict=True)
-        ]
+        for one in (one for one in stages[1:] if not one.mark):
+            one.mark = f"{one.start}:{digest(one.heap[: len(one.heap) // 2], firsts[trees.sources_of(one.heap)])[:8]}"
         self._newest = (-1, "")
         whole = self.until(2**64)
         self.plan = whole and f" plan={digest(whole)}"  # what tells two mixtures apart, their futures included
@@ -62,11 +64,12 @@ class History:
         """The fields for the stages that have begun, and the sources that they use."""
         begun, newest = self._begun(drawn), self._newest
         if newest[0] != begun:
-            text = f" stages={','.join(self._marks[:begun])}" if begun else ""
-            if begun or self._kinds:
-                used = np.unique(np.concatenate([trees.sources_of(heap) for heap in self._heaps[: begun + 1]]))
-                if begun or self._kinds.keys() & set(used.tolist()):
-                    text += f" sources={','.join(map(self._source, used.tolist()))}"
+            stages = self._stages[: begun + 1]
+            text = f" stages={','.join(one.mark for one in stages[1:])}" if begun else ""
+            sources = range(len(self._sizes) if begun or self._kinds else 0)
+            used = [i for i in sources if any(one.weights[i] for one in stages)]
+            if begun or self._kinds.keys() & set(used):
+                text += f" sources={','.join(map(self._source, used))}"
             self._newest = newest = begun, text
         return newest[1]
 
@@ -79,10 +82,11 @@ class History:
                 return None
             saved.pop(name, None)
             saved.update({name: mine[name]} if name in mine else {})
-        if not drawn and saved.get("weights") == _weights_hash(trees.tree(self._given), self._sizes):
+        if not drawn and saved.get("weights") == _weights_hash(self._given.heap, self._sizes):
             saved["weights"] = self.weights
         reason = (
-            self._changed_source(saved)
+            _changed_names(saved, mine)
+            or self._changed_source(saved)
             or self._changed_weights(saved)
             or self._changed_length(int(saved["num_samples"]), drawn)
             or self._changed_stage(saved, mine, drawn)
@@ -116,7 +120,7 @@ class History:
     def _changed_weights(self, saved: Fields) -> str | None:
         if saved.get("weights") == self.weights:
             return None
-        heap, count = self._heaps[0], len(self._sizes)
+        heap, count = self._stages[0].heap, len(self._sizes)
         ends = range(int(heap[-1, 0]) + 1, count + 1)  # the sources that there may have been
         guesses = ((end, i) for end in ends for i in range(end))
         for end, i in itertools.islice(guesses, _SEARCHED // (count + 500)):
@@ -130,12 +134,18 @@ class History:
             "for each source that you append, and put new ones in stages={position: weights}"
         )
 
+    def has_same_past(self, length: int, drawn: int) -> bool:
+        """Whether epochs of that length would have given the same samples so far."""
+        same = min(length, self._length) // STRETCH * STRETCH
+        return length == self._length or (drawn < self._length and drawn <= same)
+
     def _changed_length(self, old: int, drawn: int) -> str | None:
-        if old == self._length or (drawn < self._length and drawn <= min(old, self._length) // WINDOW * WINDOW):
+        if self.has_same_past(old, drawn):
             return None
         return (
             f"num_samples is {old} in the state but {self._length} here. It can change only in the first epoch, before "
-            f"its last window of under {WINDOW} samples. Pass num_samples={old}: later epochs go on through each source"
+            f"its last stretch of under {STRETCH} samples. Pass num_samples={old}: later epochs go on through the "
+            "sources"
         )
 
     def _changed_stage(self, saved: Fields, mine: Fields, drawn: int) -> str | None:

@@ -1,29 +1,26 @@
 """Sources mixed in exact shares, which may change from stage to stage."""
 
 import bisect
-import itertools
+import copy
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from gpusample_kernels import spec
-from gpusample_kernels.spec import WINDOW, Span
+from gpusample_kernels.spec import STRETCH, Span
 
 from ...basics import checks, seeds
 from ...basics.tracers import refuse_reading
 from ...devices.tables import Table
-from ..base import Fields, KernelOrder, Kernels, Lookup, Order, digest
+from ..base import Fields, KernelOrder, Kernels, Lookup, Order, digest, positions_of
+from ..lanes import Lanes
+from ..permutation import SliceOrder
+from ..weights import source_weights
 from . import trees
 from .history import History
-from .stages import stage, stages_from
-
-
-class Nested(NamedTuple):
-    """A source with an order of its own. Without a seed, it gets one from the mixture's."""
-
-    order: Order
-    seed: int | None = None
+from .sources import Nested, Sources
+from .stages import Stage, given_stages, in_effect, refuse_too_many, saved_stages, stage
 
 
 class _Layout(NamedTuple):
@@ -37,46 +34,81 @@ class _Layout(NamedTuple):
 
 
 class MixtureOrder(KernelOrder):
-    """A balanced tree deals positions to the sources, and each source is read through its own endless order."""
+    """A balanced tree deals positions to the sources, and each source is read through its own endless order.
 
+    With several lanes, each is a mixture of its own, and its draw d from a source is that one's d * lanes + lane.
+    """
+
+    joined = True
     _layout: _Layout | None = None
+    takes_saved_length = False  # whether a state's num_samples holds, where another would change its past
 
     def __init__(
-        self,
-        sizes: list[int],
-        weights: list[float] | list[int],
-        length: int | None,
-        stages: Any = None,
-        nested: dict[int, Nested] | None = None,
+        self, sources: Sources, weights: list[Any], length: int | None, stages: Any = None, lanes: Lanes | None = None
     ) -> None:
-        *self.starts, self.bound = itertools.accumulate(sizes, initial=0)
-        self.sizes, self.dataset_size, self._nested = sizes, self.bound, nested or {}
-        self.lengths = lengths_of(sizes, self._nested)
-        self.length = sum(self.lengths) if length is None else length
-        first = stage("weights", 0, 0, weights, self.lengths)
-        self.stages = [first] if stages is None else stages_from(first, stages, self.lengths, self.length)
+        self.sources, self._ways, self._nested = sources, lanes.total if lanes else 1, sources.nested
+        self.lanes, self.stretch = lanes, lanes.period(STRETCH) if lanes else STRETCH
+        self.bound = self.dataset_size = sources.bound
+        self.length = sum(sources.lengths) if length is None else length
+        self.planned = [stage("weights", 0, self.edge, weights, sources.lengths)]
+        self.planned += [] if stages is None else given_stages(stages, self.edge, sources.lengths, sources.listed)
+        self._kinds = {i: digest(f"{order.description} seed={seed}") for i, (order, seed) in self._nested.items()}
+        if lanes:  # the kernel only deals the draws
+            plain = (Nested(SliceOrder("", size, size, size)) for size in sources.sizes)
+            self._nested = {i: sources.nested.get(i, shuffle) for i, shuffle in enumerate(plain)}
         self.parts = tuple(source.order for source in self._nested.values())
         self.families = ("mixture", *dict.fromkeys(family for part in self.parts for family in part.families))
         self.threadsafe = all(part.threadsafe for part in self.parts)
         if self.parts and self.parts[0].numbered:  # then all are. A number is a source's draw * sources + that source
             self.numbered, self.yields = True, self.parts[0].yields
             self.decoded_at_once = max(part.decoded_at_once for part in self.parts)
-
-        self._heaps = [trees.tree(one.weights) for one in self.stages]
-        self._sources = np.zeros((len(sizes), 6), np.uint64)
-        self._sources[:, 0], self._sources[:, 1:5] = self.starts, spec.shapes(np.array(sizes))
-        kinds = {i: digest(f"{order.description} seed={seed}") for i, (order, seed) in self._nested.items()}
-        self._history = History(self.starts, sizes, kinds, self.stages, self._heaps, first.weights, self.length)
+        self._rows = np.zeros((len(sources.sizes), 6), np.uint64)
+        self._rows[:, 0], self._rows[:, 1:5] = sources.starts, spec.shapes(np.array(sources.sizes))
         for number, source in enumerate(self._nested):  # a size that no draw reaches spares the kernel a division
-            self._sources[source] = number, *spec.shapes(np.array([checks.MAX_ITEMS]))[0], len(self._nested)
+            self._rows[source] = number, *spec.shapes(np.array([checks.MAX_ITEMS]))[0], len(self._nested)
+        self._take_on([])
+
+    def _take_on(self, reweights: list[Stage]) -> None:
+        self.reweights, self.stages, self._layout = reweights, in_effect(self.planned + reweights), None
+        self._history = History(self.sources, self._kinds, self.stages, self.planned[0], self.length)
         self._base = f"mixture size={self.bound} num_samples={self.length} weights={self._history.weights}"
+        self._base += self.lanes.description if self.lanes else ""
+        self._carried = self.sources.names_field + f" reweights={';'.join(x.text for x in reweights)}" * bool(reweights)
         self.description = self._base + self._history.plan
+
+    def stretch_start(self, position: int) -> int:
+        """The last edge of a stretch at or before a position of the run. Without lanes, an epoch's start is one."""
+        return position - (position if self.lanes or not self.length else position % self.length) % self.stretch
+
+    def edge(self, position: int) -> int:
+        """The first at or after it."""
+        if (start := self.stretch_start(position)) == position or not self.length:
+            return position
+        return start + (self.stretch if self.lanes else min(self.stretch, self.length - start % self.length))
+
+    def reweighted(self, position: int, weights: Any) -> "MixtureOrder":
+        """A copy with those weights from the next edge on. It forgets any that were set further on."""
+        lengths, start = self.sources.lengths, self.edge(position)
+        refuse_too_many(len(self.stages) + 1, len(lengths))
+        new = stage("weights", start, self.edge, source_weights(self.sources.listed(weights), len(lengths)), lengths)
+        (twin := copy.copy(self))._take_on([*(one for one in self.reweights if one.start < start), new])
+        return twin
+
+    def restored(self, saved: Fields, drawn: int) -> Order:
+        twin, length = copy.copy(self), saved.get("num_samples", "")
+        if self.takes_saved_length and length.isdecimal() and not self._history.has_same_past(int(length), drawn):
+            twin.length = checks.integer("the state's num_samples", int(length), 1)
+            twin.planned = [Stage(one.position, twin.edge(one.position), one.weights) for one in self.planned]
+        elif not self.reweights and "reweights" not in saved:
+            return self
+        twin._take_on(saved_stages(saved.get("reweights", ""), twin.edge, self.sources.lengths))
+        return twin
 
     def description_at(self, seed: int, epoch: int, position: int) -> str:
         return self._base
 
     def past(self, drawn: int) -> str:
-        return self._history.until(drawn)
+        return self._history.until(drawn) + self._carried
 
     def reconcile(self, saved: Fields, mine: Fields, epoch: int, drawn: int) -> str | None:
         return self._history.reconcile(saved, mine, epoch, drawn)
@@ -87,17 +119,18 @@ class MixtureOrder(KernelOrder):
 
     @property
     def gpu_bytes(self) -> int:
-        own = self._sources.nbytes + sum(heap.nbytes + 32 for heap in self._heaps)
+        own = self._rows.nbytes + sum(one.heap.nbytes + 32 for one in self.stages)
         return own + sum(part.gpu_bytes for part in self.parts)
 
     def _laid_out(self, seed: int) -> _Layout:
         if (layout := self._layout) and (layout.seed == seed or len(self.stages) == 1):
             return layout
-        heaps, starts = np.concatenate(self._heaps), np.array([one.start for one in self.stages], np.uint64)
-        leaves = np.array([len(heap) // 2 for heap in self._heaps], np.uint64)
+        heaps = np.concatenate([one.heap for one in self.stages])
+        starts = np.array([one.start // self._ways for one in self.stages], np.uint64)
+        leaves = np.array([len(one.heap) // 2 for one in self.stages], np.uint64)
         tops, shifts = 2 * (leaves.cumsum() - leaves), trees.word(seeds.key(b"stage", seed), starts) >> 2
         shifts[0] = 0
-        before = np.zeros((len(starts) + 1, len(self.sizes)), np.uint64)
+        before = np.zeros((len(starts) + 1, len(self._rows)), np.uint64)
         if len(starts) > 1:
             edges, key = (starts, np.append(starts[1:], starts[-1:])), seeds.key(b"tree", seed)
             at_start, at_end = (trees.deal(heaps, tops, leaves, key, edge + shifts) for edge in edges)
@@ -107,20 +140,20 @@ class MixtureOrder(KernelOrder):
             np.cumsum(before, 0, out=before)
             heaps[rows, 1] = before[owner, heaps[rows, 0]] - at_start[rows]
         stages = np.stack([starts, shifts, tops, leaves], 1)
-        words = np.concatenate([stages.ravel(), self._sources.ravel(), heaps.ravel()])
+        words = np.concatenate([stages.ravel(), self._rows.ravel(), heaps.ravel()])
         heaps = words[-heaps.size :].reshape(-1, 4)
         self._layout = layout = _Layout(seed, stages, heaps, before, Table(torch.from_numpy(words.view(np.int64))))
         return layout
 
     def dealt(self, seed: int, edge: int) -> np.ndarray:
-        """Each source's count at the edge of a window, which counts from the start of the run."""
+        """Each source's count at the edge of a stretch, which counts from the start of the run."""
         layout, number = self._laid_out(seed), bisect.bisect_right(self.stages, edge, key=lambda one: one.start) - 1
         _, shift, top, leaves = layout.stages[number : number + 1].T
         heap = layout.heaps[int(top[0]) :][: 2 * int(leaves[0])]
-        reached = trees.deal(heap, top - top, leaves, seeds.key(b"tree", seed), shift + np.uint64(edge))
+        reached = trees.deal(heap, top - top, leaves, seeds.key(b"tree", seed), shift + np.uint64(edge // self._ways))
         counts, half = layout.before[number].copy(), len(heap) // 2
         counts[heap[half:, 0]] = reached[half:] + heap[half:, 1]
-        return counts.astype(np.int64)
+        return counts.astype(np.int64) * self._ways
 
     def fill(
         self, kernels: Kernels, out: torch.Tensor, seed: int, span: Span, positions: torch.Tensor | None = None
@@ -131,31 +164,40 @@ class MixtureOrder(KernelOrder):
         last = span.start + (len(out) - 1) * span.step if positions is None else int(positions.max()) if ways > 1 else 0
         name = "a mixture's epoch * num_samples + position"
         checks.integer(name, span.epoch * self.length + last, 0, checks.MAX_ITEMS // ways)
-        key = seeds.key(b"window", seed)
-        windows = spec.network(WINDOW, key), spec.network(self.length % WINDOW or WINDOW, key)
+        key, lane = seeds.key(b"window", seed), None
+        if self.lanes:
+            positions = positions_of(span, out) if positions is None else positions
+            lane, place = self.lanes.locate(span.epoch * self.length + positions)
+            shuffle = SliceOrder("", STRETCH, STRETCH, STRETCH)  # a pass for each stretch and lane
+            inside = place % STRETCH
+            shuffled = shuffle.at(kernels, (place - inside) * self._ways + lane * STRETCH + inside, key, 0)
+            span, positions = Span(0, 0, 1, checks.MAX_ITEMS), place - inside + shuffled
+        stretches = spec.network(STRETCH, key), spec.network(span.length % STRETCH or STRETCH, key)
         keys = seeds.key(b"tree", seed), seeds.key(b"source", seed)
-        counts, table = (len(self.stages), len(self.sizes)), self._laid_out(seed).table.on(out.device)
+        counts, table = (len(self.stages), len(self._rows)), self._laid_out(seed).table.on(out.device)
         if not self._nested:
-            return kernels.mixture(out, table, *counts, span, *windows, *keys, positions)
+            return kernels.mixture(out, table, *counts, span, *stretches, *keys, positions)
         found = torch.empty(len(out), dtype=torch.int64, device=out.device)
-        kernels.mixture(found, table, *counts, span, *windows, *keys, positions)
+        kernels.mixture(found, table, *counts, span, *stretches, *keys, positions)
+        if lane is not None:
+            found = ~((~found // ways * self._ways + lane) * ways + ~found % ways)
         out.copy_(~found if self.numbered else self._read_nested(kernels, found, seed))
 
     def _seed_of(self, source: int, seed: int) -> int:
         own = self._nested[source].seed
-        return seeds.key(b"nested", seed, self.starts[source]) if own is None else own
+        return seeds.key(b"nested", seed, self.sources.starts[source]) if own is None else own
 
     def sources_of(self, found: np.ndarray) -> np.ndarray:
         """Of what `at` or `fill` gave."""
-        return found % len(self.sizes) if self.numbered else np.searchsorted(self.starts, found, "right") - 1
+        return found % len(self._rows) if self.numbered else np.searchsorted(self.sources.starts, found, "right") - 1
 
     def decode(self, numbers: np.ndarray, seed: int, epoch: int, lookup: Lookup) -> list[Any]:
         if not self.numbered:
             return numbers.tolist()
         items: list[Any] = [None] * len(numbers)
-        draws, sources = np.divmod(numbers, len(self.sizes))
+        draws, sources = np.divmod(numbers, len(self._rows))
         for source in np.unique(sources).tolist():
-            order, own, first = self._nested[source].order, self._seed_of(source, seed), self.starts[source]
+            order, own, first = self._nested[source].order, self._seed_of(source, seed), self.sources.starts[source]
             places = np.flatnonzero(sources == source)
             theirs = order.decode(lookup(order, own, 0, draws[places]).cpu().numpy(), own, 0, lookup)
             for place, item in zip(places.tolist(), theirs, strict=True):
@@ -174,10 +216,5 @@ class MixtureOrder(KernelOrder):
         for (source, (order, _)), theirs in zip(self._nested.items(), places, strict=False):
             if len(theirs):
                 indices = order.at(kernels, ~found[theirs] // ways, self._seed_of(source, seed), 0)
-                found[theirs] = self.starts[source] + indices
+                found[theirs] = self.sources.starts[source] + indices
         return found
-
-
-def lengths_of(sizes: list[int], nested: dict[int, Nested]) -> list[int]:
-    """The samples in one pass through each source."""
-    return [nested[i].order.length if i in nested else size for i, size in enumerate(sizes)] if nested else sizes

@@ -1,7 +1,7 @@
 """What both ways to pack have in common."""
 
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,8 @@ class Lengths:
     """The documents' lengths, checked and hashed in one pass, and not copied."""
 
     def __init__(self, given: Any, most: int) -> None:
+        if not hasattr(given, "__len__") or (isinstance(given, Sequence) and given and np.ndim(given[0])):
+            raise TypeError("lengths must have each document's number of tokens, as [len(x) for x in documents] does")
         self._values = values = on_host(as_array("lengths", given))
         if values.ndim != 1 or values.dtype.kind not in "iuf":
             got = f"{values.dtype} of shape {values.shape}"

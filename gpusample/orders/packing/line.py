@@ -8,7 +8,7 @@ import torch
 from gpusample_kernels.spec import Span
 
 from ...basics import seeds
-from ..base import KernelOrder, Kernels, Lookup, ragged
+from ..base import KernelOrder, Kernels, Lookup, positions_of, ragged
 from ..permutation import SliceOrder, network
 from .base import BLOCK, Lengths, Sequences, refuse_changed
 
@@ -29,8 +29,7 @@ class _Slots(KernelOrder):
     def fill(
         self, kernels: Kernels, out: torch.Tensor, seed: int, span: Span, positions: torch.Tensor | None = None
     ) -> None:
-        if positions is None:
-            positions = torch.arange(span.start, span.start + len(out) * span.step, span.step, device=out.device)
+        positions = positions_of(span, out) if positions is None else positions
         kernels.lookup(out, positions, network(self.length, seed), span.epoch, True)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from numba import int64, uint16, uint32, uint64
 
-from ..spec import MASK32, MASK64, ONE, TWO_TO_52, WINDOW, Network, Span
+from ..spec import MASK32, MASK64, ONE, STRETCH, TWO_TO_52, Network, Span
 from ._jit import Buffer, after, buffer, field, get, helper, kernel, put
 from ._lanes import any_of, arange, as_bits, as_float, copy_bytes, mulhi, on_stack, read, where, write
 from .bits import divide, search, word
@@ -136,11 +136,11 @@ def _runs_kernel(
     out: Buffer, scratch: Buffer, table: Buffer, stage_count: int, source_count: int,
     span: Span, whole: Network, last: Network, tree_key: int, source_key: int,
 ) -> None:  # fmt: skip
-    """Places of one epoch. Their windows are dealt whole, and then read through each one's shuffle."""
+    """Places of one epoch. Their stretches are dealt whole, and then read through each one's shuffle."""
     sources, cells = after(table, uint64(4) * stage_count), on_stack(CELL_WORDS)
     heaps, origin = after(sources, uint64(6) * source_count), span.epoch * span.length
     position, end = span.start, span.start + (out[1] - uint64(1)) * span.step + uint64(1)
-    done, size = uint64(0), uint64(WINDOW)
+    done, size = uint64(0), uint64(STRETCH)
     while position < end:
         start = position - position % size
         stage = search(table, 4, uint64(0), stage_count, origin + start)

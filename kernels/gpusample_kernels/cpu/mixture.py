@@ -1,9 +1,9 @@
-"""Exact mixtures: a position goes through its window's shuffle, down the tree, and through its source's shuffle."""
+"""Exact mixtures: a position goes through its stretch's shuffle, down the tree, and through its source's shuffle."""
 
 import torch
 from numba import uint64
 
-from ..spec import MASK64, WINDOW, WINDOW_BITS, Network, Span
+from ..spec import MASK64, STRETCH, STRETCH_BITS, Network, Span
 from ._jit import Buffer, after, buffer, field, helper, kernel, store
 from ._lanes import Lanes, any_of, arange, mulhi, where
 from .bits import divide, locate, search, word
@@ -15,9 +15,9 @@ MOST_STEP = 4  # beyond this, dealing the draws that are skipped costs more than
 
 
 @helper
-def _shuffle_window(epoch: Lanes, position: Lanes, length: int, whole: Network, last: Network) -> Lanes:
-    window = position >> WINDOW_BITS
-    short = window == length >> uint64(WINDOW_BITS)
+def _shuffle_stretch(epoch: Lanes, position: Lanes, length: int, whole: Network, last: Network) -> Lanes:
+    stretch = position >> STRETCH_BITS
+    short = stretch == length >> uint64(STRETCH_BITS)
     shape = (
         where(short, last.size, whole.size),
         whole.key,
@@ -25,8 +25,8 @@ def _shuffle_window(epoch: Lanes, position: Lanes, length: int, whole: Network, 
         where(short, last.rows, whole.rows),
         where(short, last.pairs, whole.pairs),
     )
-    start = window << WINDOW_BITS
-    return start + permute(position - start, shape, word(word(whole.key, epoch), window))
+    start = stretch << STRETCH_BITS
+    return start + permute(position - start, shape, word(word(whole.key, epoch), stretch))
 
 
 @helper
@@ -62,7 +62,7 @@ def _mixture_kernel(
     heaps = after(sources, uint64(6) * source_count)
     for first in range(uint64(0), out[1], uint64(WIDTH)):
         epoch, position = locate(span, positions, first, arange(WIDTH), WIDTH)
-        draw = epoch * span.length + _shuffle_window(epoch, position, span.length, whole, last)
+        draw = epoch * span.length + _shuffle_stretch(epoch, position, span.length, whole, last)
         stage = search(table, 4, draw & 0, stage_count, draw)
         draw, top, leaves = draw + field(table, stage, 4, 1), field(table, stage, 4, 2), field(table, stage, 4, 3)
         node = (draw & 0) + 1
@@ -85,7 +85,7 @@ def mixture(
     source_key: int,
     positions: torch.Tensor | None = None,
 ) -> None:
-    """The index at each place. `whole` and `last` shuffle a whole window and an epoch's shorter last one.
+    """The index at each place. `whole` and `last` shuffle a whole stretch and an epoch's shorter last one.
 
     `table` has three kinds of row, in this order:
 
@@ -96,7 +96,7 @@ def mixture(
       ratio), the lighter child), and the rest are (a source, what it adds to a draw's number, 0, 0).
     """
     counts, keys = (stages, sources), (tree_key, source_key)
-    if positions is None and span.step <= MOST_STEP and min(len(out), span.length, RUN) >= 4 * max(WINDOW, sources):
+    if positions is None and span.step <= MOST_STEP and min(len(out), span.length, RUN) >= 4 * max(STRETCH, sources):
         deal(out, table, *counts, span, whole, last, *keys)
     else:
         _mixture_kernel(buffer(out), buffer(positions), buffer(table), *counts, span, whole, last, *keys)

@@ -1,4 +1,4 @@
-"""Exact mixtures: a position goes through its window's shuffle, down the tree, and through its source's shuffle."""
+"""Exact mixtures: a position goes through its stretch's shuffle, down the tree, and through its source's shuffle."""
 
 import torch
 import triton
@@ -10,18 +10,18 @@ from ._jit import blocks, column, kernel, launch, row_of, share, store, u64
 from .bits import divide, locate, search, word
 from .feistel import ALL_ONES, permute
 
-WINDOW_BITS = tl.constexpr(spec.WINDOW_BITS)
+STRETCH_BITS = tl.constexpr(spec.STRETCH_BITS)
 
 # For one warp: it needs no barrier to learn whether any lane walks on, and fewer lanes wait when one does.
 BLOCK = 128
 
 
 @triton.jit
-def _shuffle_window(
+def _shuffle_stretch(
     epoch: tl.tensor, position: tl.tensor, length: tl.tensor, whole: tl.tuple, last: tl.tuple
 ) -> tl.tensor:
-    window = position >> WINDOW_BITS
-    short = window == length >> WINDOW_BITS
+    stretch = position >> STRETCH_BITS
+    short = stretch == length >> STRETCH_BITS
     net = (
         tl.where(short, u64(last[0]), u64(whole[0])),
         whole[1],
@@ -29,8 +29,8 @@ def _shuffle_window(
         tl.where(short, u64(last[3]), u64(whole[3])),
         tl.where(short, u64(last[4]), u64(whole[4])),
     )
-    start = window << WINDOW_BITS
-    return start + permute(position - start, net, word(word(u64(whole[1]), epoch), window))
+    start = stretch << STRETCH_BITS
+    return start + permute(position - start, net, word(word(u64(whole[1]), epoch), stretch))
 
 
 @triton.jit
@@ -71,7 +71,7 @@ def _mixture_kernel(
     first, mine = share(count, BLOCK)
     epochs, position = locate((epoch, start, step, length), positions_ptr, first, mine, BLOCK)
     whole, last = (size, key, low_bits, rows, pairs), (last_size, last_key, last_low_bits, last_rows, last_pairs)
-    draw = epochs * u64(length) + _shuffle_window(epochs, position, u64(length), whole, last)
+    draw = epochs * u64(length) + _shuffle_stretch(epochs, position, u64(length), whole, last)
     stage_ptr = search(table_ptr, 4, stages, draw)
     draw += column(stage_ptr, 1)
     heap_ptr, leaves = row_of(heaps_ptr, column(stage_ptr, 2), 4), column(stage_ptr, 3)
