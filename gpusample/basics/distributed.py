@@ -20,6 +20,19 @@ def processes() -> int:
     return int(launched) if launched.isdigit() else 1
 
 
+def as_group(group: Any) -> Any:
+    if hasattr(group, "mesh_dim_names"):
+        if group.ndim != 1:
+            raise ValueError(
+                f"group is a DeviceMesh of {group.ndim} dimensions, {group.mesh_dim_names}: pass the data-parallel "
+                "one, such as mesh['dp']. If there are two, flatten them into one first"
+            )
+        return group.get_group()
+    if not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
+        raise TypeError(f"group must be a process group or DeviceMesh that this rank belongs to, got {group!r}")
+    return group
+
+
 def shared_seed(seed: int | None, own: int | None = None) -> int:
     """The seed given. With none, rank 0's `own`, which by default is drawn from its global generator."""
     if seed is not None:

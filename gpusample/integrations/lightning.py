@@ -149,7 +149,8 @@ class SamplerCallback(_Callback):
 
     def _cycle(self, feed: _TrainingLoader) -> None:
         if feed.cycles > 1 and not feed.schedule.progress.cycling:
-            self._set(feed.schedule.progress, "cycling", True)
+            feed.schedule.progress.cycle(True)
+            self._undo.append(functools.partial(feed.schedule.progress.cycle, False))
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         """Lightning has made its iterators by now, perhaps before it loaded the states or set the epoch."""

@@ -69,7 +69,7 @@ class Progress:
     """The state follows the iteration that moved last. One that was only a look leaves no trace."""
 
     observer = Observer()
-    _cycling = False
+    cycling = False
     _newest: Cursor | None = None  # while it can be undone
 
     def __init__(self, plan: Plan) -> None:
@@ -111,18 +111,13 @@ class Progress:
         for cursor in filter(None, (track.cursor for track in self._tracks)):
             cursor.shard = replace(cursor.shard, order=order)
 
-    @property
-    def cycling(self) -> bool:
-        """Whether `set_epoch` is ignored, so that each finished epoch leads to the next."""
-        return self._cycling
-
-    @cycling.setter
-    def cycling(self, value: bool) -> None:
-        self._cycling = value
+    def cycle(self, on: bool) -> None:
+        """Ignore `set_epoch`, so that each finished epoch leads to the next; or heed it again."""
+        self.cycling = on
         self._tracks[-1] = self.now().then(lambda plan: plan._replace(asked=None, fresh=False, shift=None))
 
     def set_epoch(self, epoch: int) -> None:
-        if not self._cycling:
+        if not self.cycling:
             self.catch_up()
             self._tracks = [track.then(lambda plan: plan.set_epoch(epoch)) for track in self._tracks]
 

@@ -5,22 +5,9 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 
 from ..basics import checks
-from ..basics.distributed import has_process_group, processes
+from ..basics.distributed import as_group, has_process_group, processes
 
 EVERYONE = ()  # as `peers`: all the ranks of the default process group
-
-
-def _as_group(group: Any) -> Any:
-    if hasattr(group, "mesh_dim_names"):
-        if group.ndim != 1:
-            raise ValueError(
-                f"group is a DeviceMesh of {group.ndim} dimensions, {group.mesh_dim_names}: pass the data-parallel "
-                "one, such as mesh['dp']. If there are two, flatten them into one first"
-            )
-        return group.get_group()
-    if not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
-        raise TypeError(f"group must be a process group or DeviceMesh that this rank belongs to, got {group!r}")
-    return group
 
 
 class _Origin(NamedTuple):
@@ -46,7 +33,7 @@ class Ranks:
         if self.given_world == 1:
             self._rank = 0
         self.given = {"rank": self._rank, "num_replicas": self.given_world, "group": group}
-        self._group = None if group is None else _as_group(group)
+        self._group = None if group is None else as_group(group)
 
     def __getstate__(self) -> dict[str, Any]:
         state = self.__dict__ | {"_group": None, "trainers": None, "given": self.given | {"group": None}}
@@ -107,10 +94,7 @@ class Stride(NamedTuple):
 
     start: int
     step: int
-
-    @property
-    def chosen(self) -> bool:
-        return True
+    chosen = True  # type: ignore[misc]
 
     @property
     def given(self) -> dict[str, Any]:

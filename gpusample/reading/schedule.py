@@ -173,7 +173,8 @@ class Schedule:
             if position != FINISHED:  # new weights wait for the next iteration
                 order, seed = cursor.shard.order, cursor.shard.seed
         position = position if self.endless else min(position, order.length)
-        return state.write(self.describe(order, seed, epoch, position), seed, epoch, position)
+        description = self.describe(order, seed, epoch, position)
+        return dict(zip(state.KEYS, (checks.FORMAT, description, seed, epoch, position), strict=True))
 
     def load_state_dict(self, state_dict: State) -> None:
         self.refresh()

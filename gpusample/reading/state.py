@@ -17,10 +17,6 @@ class OtherSequence(ValueError):
     fields: list[str]
 
 
-def write(order: str, seed: int, epoch: int, position: int) -> State:
-    return dict(zip(KEYS, (checks.FORMAT, order, seed, epoch, position), strict=True))
-
-
 def fields(order: str) -> Fields:
     """The parts of an order's description, by name."""
     return dict(part.partition("=")[::2] for part in f"kind={order}".split())
