@@ -1,5 +1,7 @@
+import itertools
 import json
 import pickle
+from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
@@ -112,3 +114,54 @@ def test_several_ranks_need_a_seed(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(ValueError, match="pass seed="):
         gs.random_split(range(10), [5, 5])
+
+
+def test_a_huge_parts_indices_answer_every_sequence_method_at_once():
+    indices = gs.random_split(10**12, [0.5, 0.5], seed=1)[1].indices
+    last = indices[-1]
+    assert (indices.index(last), indices.count(last), indices.count(-3)) == (len(indices) - 1, 1, 0)
+    assert next(reversed(indices)) == last
+    with pytest.raises(ValueError, match="not in this part"):
+        indices.index(last, 0, 10)
+
+
+@pytest.mark.parametrize("dumps", [pickle.dumps, ForkingPickler.dumps])
+def test_indices_are_still_ints_in_another_process(dumps):
+    indices = gs.random_split(99, [60, 39], seed=1)[0].indices
+    carried = pickle.loads(dumps(torch.utils.data.Subset(range(99), indices))).indices
+    assert list(carried) == list(indices) and type(carried[0]) is int
+
+
+@pytest.mark.parametrize(
+    "fractions", [torch.tensor([0.7, 0.2, 0.1]), np.float32([0.8, 0.2]), list(np.float32([0.3, 0.7]))]
+)
+@pytest.mark.parametrize("n", [10, 1000, 12_345])
+def test_float32_fractions_are_rounded_as_in_torch(fractions, n):
+    theirs = torch.utils.data.random_split(range(n), fractions)
+    assert list(map(len, gs.random_split(n, fractions, seed=1))) == list(map(len, theirs))
+
+
+@pytest.mark.parametrize("output", ["list", "numpy", "tensor"])
+def test_a_part_takes_a_batch_in_any_form(output):
+    part, _ = gs.random_split(torch.arange(20), [9, 11], seed=1)
+    batches = gs.BatchSampler(gs.SequentialSampler(part), 4, output=output)
+    for options in ({"batch_sampler": batches}, {"sampler": batches, "batch_size": None}):
+        assert torch.cat(list(gs.DataLoader(part, **options))).tolist() == part.indices
+
+
+def test_a_sampler_of_a_splits_saved_indices_takes_that_splits_state_and_no_other():
+    part, other = gs.random_split(100, [50, 50], seed=1)
+    (old := gs.SubsetRandomSampler(part.indices, seed=7)).seek(5)
+    (new := gs.SubsetRandomSampler(list(part.indices))).load_state_dict(old.state_dict())
+    with pytest.raises(ValueError, match="indices is"):
+        gs.SubsetRandomSampler(list(other.indices)).load_state_dict(old.state_dict())
+    assert list(new) == list(old)
+
+
+def test_what_would_fill_memory_is_refused_at_once():
+    with pytest.raises(ValueError, match="seems endless"):
+        gs.random_split(9, itertools.repeat(0))
+    with pytest.raises(ValueError, match="too many to list"):
+        gs.SubsetRandomSampler(gs.Permutation(10**12))
+    with pytest.raises(ValueError, match="too many to list"):
+        gs.CustomSampler([range(10**12)]).indices()

@@ -10,7 +10,7 @@ import torch
 
 from ..basics import tracers
 from ..devices import choice, forks, streams
-from ..devices.choice import CPU, Target
+from ..devices.choice import CPU, ON_CPU, Target
 from ..devices.errors import Unusable
 from ..devices.feed import block_sizes, drain, feed
 from ..orders.base import Kernels, Order
@@ -155,6 +155,9 @@ def lookup(
             out.copy_(order.at(kernels, streams.moved(torch.from_numpy(part), out.device), seed, epoch))
 
     return fill(Job.of(order, write), torch.empty(len(positions), dtype=torch.int64, device=landing), target)
+
+
+lookup_on_cpu = functools.partial(lookup, ON_CPU, CPU)
 
 
 def _through_feed(job: Job, engine: Engine, sizes: Iterator[tuple[int, int]], unit: int) -> Iterator[torch.Tensor]:

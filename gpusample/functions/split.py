@@ -17,6 +17,7 @@ from .permutation import Permutation
 Item = TypeVar("Item", covariant=True)
 
 MOST_LISTED = 2**24  # a longer slice stores nothing, and a shorter one is a list, as in torch
+MOST_PARTS = 2**20
 
 
 class PartIndices(Sequence[int]):
@@ -25,11 +26,11 @@ class PartIndices(Sequence[int]):
     def __init__(self, permutation: Permutation, places: range) -> None:
         self.permutation, self.places = permutation, places
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """In a checkpoint it is a tensor, since `torch.load` refuses classes that it does not know."""
-        if len(self) > MOST_LISTED:
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """`torch.save` uses protocol 2. There it is a tensor, since `torch.load` refuses unknown classes."""
+        if protocol > 2 or len(self) > MOST_LISTED:
             return PartIndices, (self.permutation, self.places)
-        return torch.from_numpy(np.asarray(self)).__reduce_ex__(2)
+        return torch.from_numpy(np.asarray(self)).__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: Any) -> "PartIndices":
         return self  # it never changes
@@ -70,9 +71,23 @@ class PartIndices(Sequence[int]):
         for first in range(0, len(self), CPU_BLOCK):
             yield from self[first : first + CPU_BLOCK]
 
+    def __reversed__(self) -> Iterator[int]:
+        return iter(PartIndices(self.permutation, self.places[::-1]))
+
+    def _place_of(self, index: Any) -> int:
+        known = index in self.permutation
+        return int(self.permutation.inverse(torch.tensor(int(index), device=CPU))) if known else -1
+
     def __contains__(self, index: Any) -> bool:
-        permutation = self.permutation
-        return index in permutation and int(permutation.inverse(torch.tensor(int(index), device=CPU))) in self.places
+        return self._place_of(index) in self.places
+
+    def count(self, index: Any) -> int:
+        return int(index in self)
+
+    def index(self, index: Any, start: int = 0, stop: int | None = None) -> int:
+        if (place := self._place_of(index)) not in self.places[start:stop]:
+            raise ValueError(f"{index!r} is not in this part")
+        return self.places.index(place)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, list | PartIndices):
@@ -82,10 +97,10 @@ class PartIndices(Sequence[int]):
         return len(self) == len(other) and all(a == b for a, b in zip(self, other, strict=True))
 
     def __add__(self, other: Any) -> list[int]:
-        return [*self, *other] if isinstance(other, list | PartIndices) else NotImplemented
+        return self.copy() + other.copy() if isinstance(other, list | PartIndices) else NotImplemented
 
     def __radd__(self, other: Any) -> list[int]:
-        return [*other, *self] if isinstance(other, list) else NotImplemented
+        return other + self.copy() if isinstance(other, list) else NotImplemented
 
 
 class Part(torch.utils.data.Subset[Item]):
@@ -102,11 +117,13 @@ class Part(torch.utils.data.Subset[Item]):
 
     def locate(self, positions: Sequence[int]) -> list[int]:
         """The same items' indices in the whole dataset."""
+        positions = positions.tolist() if hasattr(positions, "tolist") else positions
         indices = self.indices  # a user may have assigned a list
         return indices.take(positions) if isinstance(indices, PartIndices) else [indices[i] for i in positions]
 
     def __getitem__(self, position: Any) -> Any:
-        return self.dataset[self.locate(position) if isinstance(position, list) else self.indices[position]]
+        several = isinstance(position, list) or getattr(position, "ndim", 0)
+        return self.dataset[self.locate(position) if several else self.indices[position]]
 
     def __getitems__(self, positions: list[int]) -> list[Item]:
         fetch = getattr(self.dataset, "__getitems__", None)
@@ -129,12 +146,16 @@ def _from_fractions(fractions: list[float], n: int) -> list[int]:
 def _lengths(given: Any, n: int) -> list[int]:
     if not isinstance(given, Iterable):
         raise TypeError(f"lengths must be a list of counts or of fractions, got {given!r}")
-    values = given.tolist() if hasattr(given, "tolist") else list(given)
+    if len(given := list(itertools.islice(given, MOST_PARTS + 1))) > MOST_PARTS:
+        raise ValueError("lengths must have at most 2^20 parts, and seems endless")
+    values = [one.item() if hasattr(one, "item") else one for one in given]
     for i, value in enumerate(values):
         if checks.real(f"lengths[{i}]", value) < 0:
             raise ValueError(f"lengths[{i}] must not be negative, got {value}")
     if math.isclose(total := sum(values), 1):
         return _from_fractions(values, n)
+    if math.isclose(sum(given), 1):  # in their own precision, such as float32, in which torch rounds them too
+        return _from_fractions(given, n)
     if not all(isinstance(value, numbers.Integral) for value in values):
         raise ValueError(f"lengths has fractions, which must sum to 1, but {values} sum to {total:.10g}")
     if total != n:

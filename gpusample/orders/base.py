@@ -97,7 +97,7 @@ class Order(ABC):
         """More fields for a state, about that many places from the start of the run."""
         return ""
 
-    def restored(self, saved: Fields, drawn: int) -> "Order":
+    def restored(self, saved: Fields, drawn: int, lookup: Lookup) -> "Order":
         """Itself, with whatever a state carries in place of arguments."""
         return self
 

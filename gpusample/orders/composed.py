@@ -55,8 +55,8 @@ class Recut(Derived):
     def past(self, drawn: int) -> str:
         return self.source.past(drawn)
 
-    def restored(self, saved: Fields, drawn: int) -> Order:
-        source = self.source.restored(saved, drawn)
+    def restored(self, saved: Fields, drawn: int, lookup: Lookup) -> Order:
+        source = self.source.restored(saved, drawn, lookup)
         return self if source is self.source else Recut(source, self.length)
 
     def reconcile(self, saved: Fields, mine: Fields, epoch: int, drawn: int) -> str | None:
@@ -108,3 +108,7 @@ class Rearranged(Derived):
 
     def description_at(self, seed: int, epoch: int, position: int) -> str:
         return self.source.description_at(seed, epoch, position) + self._note
+
+    def restored(self, saved: Fields, drawn: int, lookup: Lookup) -> Order:
+        source = self.source if self._note else self.source.restored(saved, drawn, lookup)
+        return self if source is self.source else Rearranged(source, self.picker)

@@ -25,6 +25,8 @@ def _plain(item: Any) -> Any:
     if isinstance(item, torch.Tensor | np.ndarray | np.generic):
         item = item.tolist()
     if isinstance(item, list | range):
+        if len(item) > 2**31:
+            raise ValueError(f"source gave a batch of {len(item)} indices, too many to list")
         return [one if type(one) is int else _plain(one) for one in item]
     if type(item) is tuple:
         return tuple(one if isinstance(one, bool | float) else _plain(one) for one in item)

@@ -1,5 +1,7 @@
 """Orders that give fixed indices, the same in every epoch."""
 
+import re
+from collections.abc import Sized
 from typing import Any
 
 import numpy as np
@@ -7,8 +9,9 @@ import torch
 
 from ..basics import checks
 from ..basics.arrays import as_array, on_host
+from ..devices.choice import CPU
 from ..devices.tables import Table
-from .base import Kernels, Order, digest
+from .base import Fields, Kernels, Lookup, Order, digest
 from .permutation import SliceOrder
 
 
@@ -40,6 +43,18 @@ class ListedIndices(_Given):
     def at(self, kernels: Kernels, positions: torch.Tensor, seed: int, epoch: int) -> torch.Tensor:
         return self._table.on(positions.device).index_select(0, positions % self.length)
 
+    def restored(self, saved: Fields, drawn: int, lookup: Lookup) -> Order:
+        """The part of a split that a state names, if it has these indices."""
+        if named := re.fullmatch(r"(\d+):(-?[1-9]\d*):(\d{1,19}):(\d{1,20})", saved.get("indices", "")):
+            start, step, n, seed = map(int, named.groups())
+            places = range(start, start + step * self.length, step)
+            if min(places[0], places[-1]) >= 0 and max(places[0], places[-1]) < n <= checks.MAX_ITEMS and seed < 2**64:
+                part = SpacedIndices(places, n, seed)
+                if lookup(part, 0, 0, range(self.length)).equal(self._table.on(CPU)):
+                    part.bound = self.bound
+                    return part
+        return self
+
 
 class SpacedIndices(_Given):
     """Evenly spaced indices, or those at evenly spaced places of the shuffle of `n` items by `seed`."""
@@ -57,6 +72,8 @@ class SpacedIndices(_Given):
 
 
 def _as_array(indices: Any) -> np.ndarray:
+    if not hasattr(indices, "ndim") and isinstance(indices, Sized) and len(indices) > 2**32:
+        raise ValueError(f"indices has {len(indices)} items, too many to list: pass a range or a split's indices")
     array = on_host(as_array("indices", indices))
     if array.ndim != 1:
         got = f"shape {array.shape}" if array.ndim else type(indices).__name__

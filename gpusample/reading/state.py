@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..basics import checks
+from ..compute.dispatch import lookup_on_cpu
 from ..orders.base import Fields, Order
 
 KEYS = ("format", "order", "seed", "epoch", "position")
@@ -31,7 +32,7 @@ def read(
         raise TypeError(f"state['order'] must be a string, got {state['order']!r}")
     seed = checks.integer("state['seed']", state["seed"], 0, checks.MAX_SEED)
     epoch, position = (checks.integer(f"state[{name!r}]", state[name]) for name in ("epoch", "position"))
-    order = order.restored(saved := fields(state["order"]), epoch * order.length + position)
+    order = order.restored(saved := fields(state["order"]), epoch * order.length + position, lookup_on_cpu)
     if state["order"] != (description := describe(order, seed, epoch, position)):
         mine = fields(description)
         _compare(saved, mine, order.reconcile(saved, mine, epoch, epoch * order.length + position))

@@ -94,7 +94,7 @@ class MixtureOrder(KernelOrder):
         (twin := copy.copy(self))._take_on([*(one for one in self.reweights if one.start < start), new])
         return twin
 
-    def restored(self, saved: Fields, drawn: int) -> Order:
+    def restored(self, saved: Fields, drawn: int, lookup: Lookup) -> Order:
         twin, length = copy.copy(self), saved.get("num_samples", "")
         if self.takes_saved_length and length.isdecimal() and not self._history.has_same_past(int(length), drawn):
             twin.length = checks.integer("the state's num_samples", int(length), 1)
