@@ -86,3 +86,28 @@ def test_triton_is_only_an_extra(wheel):
         (metadata,) = [archive.read(name).decode() for name in archive.namelist() if name.endswith("METADATA")]
     wanted = [line for line in metadata.splitlines() if line.startswith("Requires-Dist: triton")]
     assert wanted and all("extra ==" in line for line in wanted)
+
+
+def test_threads_compile_a_kernel_once_and_a_fork_waits_for_the_compiler():
+    code = """
+import os, signal, threading, gpusample
+from numba.core import event
+busy, names = threading.Event(), []
+class Listener(event.Listener):
+    def on_start(self, one):
+        names.append(one.data["dispatcher"].py_func.__name__)
+        busy.set()
+    on_end = lambda *_: None
+event.register("numba:compile", Listener())
+threads = [threading.Thread(target=gpusample.randperm, args=(9,)) for _ in range(4)]
+for thread in threads:
+    thread.start()
+busy.wait()
+if not os.fork():
+    signal.alarm(60)
+    os._exit(len(gpusample.randperm(10**5)) != 10**5)
+for thread in threads:
+    thread.join()
+print(os.wait()[1], names.count("write_small"))
+"""
+    assert python("-c", code, NUMBA_CACHE_LOCATOR_CLASSES="IPythonCacheLocator").stdout == "0 1\n"

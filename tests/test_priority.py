@@ -2,6 +2,7 @@ import copy
 import io
 import math
 import pickle
+import threading
 import warnings
 
 import numpy as np
@@ -208,3 +209,29 @@ def test_a_damaged_state_changes_nothing(message, change):
 def test_bad_arguments_are_refused(message, call):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+def test_draws_are_possible_ones_while_another_thread_updates():
+    sampler, done, slots = gs.PrioritySampler(4096, seed=1), threading.Event(), np.arange(0, 4096, 2)
+    sampler.update(slots, 1.0)
+
+    def update():
+        random = np.random.default_rng(0)
+        while not done.is_set():
+            sampler.update(slots, random.lognormal(0, 9, len(slots)))
+
+    (thread := threading.Thread(target=update)).start()
+    try:
+        drawn, shares = map(torch.cat, zip(*(sampler.sample(256) for _ in range(1000)), strict=True))
+    finally:
+        done.set()
+        thread.join()
+    assert not (drawn % 2).any() and ((shares > 0) & (shares <= 1)).all()
+
+
+def test_the_largest_priority_is_the_current_one(device):
+    sampler = gs.PrioritySampler(99, device=device)
+    sampler.update([3, 98], [5.0, 2.0])
+    sampler.update([3], [1.0])
+    sampler.update([7], sampler.largest)
+    assert (sampler.largest.device, sampler.state_dict()["priorities"][7]) == (device, 2)

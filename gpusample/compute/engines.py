@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from gpusample_kernels import collector_paused
+from gpusample_kernels import loaded_once
 
 from ..devices import choice, errors
 from ..devices.choice import CPU, Target
@@ -29,8 +29,7 @@ class Engine(NamedTuple):
     triton: bool
 
 
-@functools.cache
-@collector_paused()
+@loaded_once
 def cpu_engine() -> Engine:
     return Engine(importlib.import_module("gpusample_kernels.cpu"), CPU, False)
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from gpusample_kernels import spec
+from gpusample_kernels import fork_safe_lock, spec
 
 from ..basics import arrays, callers, checks, seeds, tracers
 from ..compute import dispatch
@@ -18,6 +18,8 @@ from ..devices.choice import CPU, Device, Target
 _FAMILIES = ("priorities",)
 _LARGEST = struct.unpack("<d", struct.pack("<q", spec.LARGEST_PRIORITY))[0]
 _RULE = "a priority must be from 0 to 2^990"
+
+_turn = fork_safe_lock()  # so that no thread reads a tree while another is halfway through an update
 
 
 def _tree_of(priorities: np.ndarray) -> torch.Tensor:
@@ -100,6 +102,12 @@ class PrioritySampler:
         """Where the draws land."""
         return self._target.device
 
+    @property
+    def largest(self) -> torch.Tensor:
+        """The highest priority now, as a float64 tensor with no dimensions. It reads every slot, and never waits."""
+        with _turn:
+            return self._tree[: self._capacity].max().to(self.device)
+
     def __repr__(self) -> str:
         return f"PrioritySampler({self._capacity}, seed={self._seed}, device='{self.device}')"
 
@@ -121,9 +129,10 @@ class PrioritySampler:
                 "this PrioritySampler is a copy in a DataLoader's worker: it sees no later update, and every worker "
                 "draws the same slots. Call sample in the training loop, and fetch those items there"
             )
-        result = dispatch.run(_FAMILIES, self._target, where_the_kernels_are)
-        if self._target.device == CPU:
-            self.check()
+        with _turn:
+            result = dispatch.run(_FAMILIES, self._target, where_the_kernels_are)
+            if self._target.device == CPU:
+                self.check()
         return result
 
     @tracers.uncompiled
@@ -205,9 +214,10 @@ class PrioritySampler:
         Returns:
             The format, the seed, the number of draws so far, and a copy of the priorities as a float64 CPU tensor.
         """
-        self.check()
-        priorities = self._tree[: self._capacity].to(CPU, copy=True)
-        return {"format": checks.FORMAT, "seed": self._seed, "draws": int(self._status[0]), "priorities": priorities}
+        with _turn:
+            self.check()
+            priorities, draws = self._tree[: self._capacity].to(CPU, copy=True), int(self._status[0])
+        return {"format": checks.FORMAT, "seed": self._seed, "draws": draws, "priorities": priorities}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go on from a state that was saved on any device.
@@ -224,6 +234,7 @@ class PrioritySampler:
             raise ValueError(f"state['priorities'] has shape {priorities.shape}, and capacity is {self._capacity} here")
         if not (good := (priorities >= 0) & (priorities <= _LARGEST)).all():
             raise ValueError(f"state['priorities'][{good.argmin()}] is {priorities[good.argmin()]}: {_RULE}")
-        self._tree.copy_(_tree_of(np.abs(priorities)))
-        self._status[0] = draws  # an error that has not been reported still will be
-        self._set_seed(seed)
+        with _turn:
+            self._tree.copy_(_tree_of(np.abs(priorities)))
+            self._status[0] = draws  # an error that has not been reported still will be
+            self._set_seed(seed)

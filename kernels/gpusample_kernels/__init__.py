@@ -3,18 +3,41 @@
 `spec` holds what both share. docs/format.md defines the results. Nothing here is public.
 """
 
-import contextlib
+import functools
 import gc
-from collections.abc import Iterator
+import os
+import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
+Loaded = TypeVar("Loaded")
 
 
-@contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
-    """While Numba loads, the collector would walk all of torch's objects several times, slowing a cold start."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
+def fork_safe_lock() -> AbstractContextManager[Any]:
+    """A lock for threads. A fork waits for it, so that no child inherits half-finished work."""
+    lock = threading.RLock()
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+    return lock
+
+
+_loading = fork_safe_lock()
+
+
+def loaded_once(load: Callable[[], Loaded]) -> Callable[[], Loaded]:
+    """Caches what Numba loads or compiles. Meanwhile the collector is off: it would walk all of torch's objects."""
+    once = functools.cache(load)
+
+    @functools.cache
+    def call() -> Loaded:
+        with _loading:
+            was_on = gc.isenabled()
+            gc.disable()
+            try:
+                return once()
+            finally:
+                if was_on:
+                    gc.enable()
+
+    return call

@@ -4,7 +4,6 @@ A kernel has exactly one signature, read from its annotations, and takes tensors
 one compilation and no dispatch.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any, NewType
 
@@ -12,7 +11,7 @@ import numba
 import torch
 from numba import types, uint32, uint64
 
-from .. import collector_paused
+from .. import loaded_once
 from . import _cache
 from ._lanes import Lanes, extend, gather, lane, minimum, read, truncate, write
 
@@ -47,8 +46,7 @@ def _numba_type(annotation: Any) -> Any:
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile at the first call. Every `int` argument, in a tuple too, is a uint64."""
 
-    @functools.cache
-    @collector_paused()
+    @loaded_once
     def compiled() -> Any:
         dispatcher = numba.njit(nogil=True, no_cfunc_wrapper=True, error_model="numpy")(function)
         signature = tuple(_numba_type(kind) for name, kind in function.__annotations__.items() if name != "return")
