@@ -266,3 +266,28 @@ def test_a_tokenizers_collator_does_not_mask_packed_documents(tmp_path):
     trainer.model.config.use_cache = True
     with pytest.warns(UserWarning, match="use_cache = False"):
         trainer.get_train_dataloader()
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return ({"index": i} for i in range(20))
+
+
+def test_an_iterable_dataset_trains_and_resumes_as_with_the_stock_trainer(tmp_path):
+    def seen(checkpoint=None, **extra):
+        arguments = transformers.TrainingArguments(str(tmp_path), **QUIET, per_device_train_batch_size=2, max_steps=3)
+        Trainer(model := Recorder(), arguments, train_dataset=Stream(), **extra).train(checkpoint)
+        return model.seen
+
+    assert (seen(), seen(str(tmp_path / "checkpoint-2"))) == ([[0, 1], [2, 3], [4, 5]], [[4, 5]])
+    with pytest.raises(TypeError, match="IterableDataset"):
+        seen(train_sampler=gs.RandomSampler(20))
+
+
+@pytest.mark.skipif(not hasattr(transformers.trainer, "BatchRebalanceSampler"), reason="an older Transformers")
+def test_a_strategy_that_shards_itself_is_refused(tmp_path, monkeypatch):
+    arguments = transformers.TrainingArguments(str(tmp_path), **QUIET, train_sampling_strategy="batch_rebalance")
+    trainer = Trainer(Recorder(), arguments, train_dataset=[{"input_ids": [1]}] * 64)
+    monkeypatch.setitem(vars(trainer.accelerator.state), "num_processes", 2)
+    with pytest.raises(ValueError, match="BatchRebalanceSampler shards itself"):
+        trainer.get_train_dataloader()

@@ -41,6 +41,7 @@ class TrainersOrder:
     def __init__(self, loader: Any) -> None:
         batches, self._dataset = loader.batch_sampler, loader.dataset
         self._batches = batches.batch_sampler if isinstance(batches, BatchSamplerShard) else batches
+        self.shards: int | None = batches.num_processes if isinstance(batches, BatchSamplerShard) else None
         self._sampler: Any = self._batches.sampler if type(self._batches) is data.BatchSampler else None
         self.batch_size: int | None = getattr(self._batches, "batch_size", None)
         self.drop_last = bool(getattr(self._batches, "drop_last", False))

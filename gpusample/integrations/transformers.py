@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import transformers
+from accelerate import skip_first_batches
+from torch.utils.data import IterableDataset
 from transformers.trainer_callback import ExportableState
 
 from ..basics import callers
@@ -64,6 +66,8 @@ class GpusampleState(transformers.TrainerCallback, ExportableState):
         return {"args": {}, "attributes": {}, **saved}
 
     def on_train_begin(self, args: Any, state: Any, control: Any, train_dataloader: Any = None, **_: Any) -> None:
+        if isinstance(getattr(train_dataloader, "dataset", None), IterableDataset):
+            return
         self.wrapper, self.loader = train_dataloader, (loader := _ours(train_dataloader))
         world = schedule_of(loader).ranks.resolve()[1]
         self.global_batch = (loader.batch_size or 1) * world * args.gradient_accumulation_steps
@@ -131,6 +135,7 @@ class TrainerMixin:
     accelerator: Any
     data_collator: Any
     model: Any
+    train_dataset: Any
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
@@ -152,11 +157,21 @@ class TrainerMixin:
         """Build the loader to train on.
 
         Returns:
-            A gpusample loader with the settings of the one that the trainer would use.
+            A gpusample loader with the settings of the one that the trainer would use. For an `IterableDataset` it is
+            that one.
         """
         theirs, args, sampler = super().get_train_dataloader(), self.args, self.train_sampler  # type: ignore[misc]
+        if isinstance(self.train_dataset, IterableDataset) and sampler is None:
+            return theirs
+        if isinstance(self.train_dataset, IterableDataset):
+            raise TypeError("train_dataset is an IterableDataset, which has no indices for train_sampler to choose")
         stock, (rank, world) = TrainersOrder(theirs), data_parallel(self.accelerator)
         size = split_batch(stock.batch_size, world) if self.accelerator.split_batches else stock.batch_size
+        if sampler is None and (stock.shards or world) < world:  # the trainer has turned Accelerate's sharding off
+            raise ValueError(
+                f"this trainer's {stock.name} shards itself, and gpusample would shard it again. Choose another "
+                "train_sampling_strategy, or pass train_sampler=gpusample.GroupedBatchSampler.by_length(...)"
+            )
         if sampler is None:
             seed = args.seed if args.data_seed is None else args.data_seed
             sampler = stock.matched(seed, size, world * args.gradient_accumulation_steps)
@@ -185,9 +200,10 @@ class TrainerMixin:
             num_batches: The batches that the stock Trainer would skip.
 
         Returns:
-            The same loader.
+            The same loader. That of an `IterableDataset` skips them, as in the stock Trainer.
         """
-        return dataloader
+        stream = isinstance(self.train_dataset, IterableDataset)
+        return skip_first_batches(dataloader, num_batches) if stream else dataloader
 
 
 class Trainer(TrainerMixin, transformers.Trainer):
