@@ -119,7 +119,7 @@ def _workers(run: Run, path: Path) -> None:
         return gs.ChunkSampler([1000] * 800, window=4, seed=1, **options)
 
     def mixed(**options: Any) -> gs.Sampler:
-        return gs.MixtureSampler([gs.ChunkSampler([1000] * 400, window=2) for _ in range(2)], seed=1, **options)
+        return gs.MixtureSampler([gs.ChunkSampler([1000] * 400, window=2) for _ in range(2)], [1, 1], seed=1, **options)
 
     for job, make, before in (("chunks", alone, {"lanes": 4}), ("a mixture of chunks", mixed, {})):
         counts, rates = {}, {}

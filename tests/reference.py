@@ -543,8 +543,8 @@ def chunks_for_workers(seed, sizes, window, lanes, workers, step, epoch, joined)
 def mixture_in_lanes(seed, sizes, weights, stages, lanes, workers, step, nested):
     """The index at a position of the whole run."""
     m = lanes * workers
-    period = math.lcm(1024 * m, workers * step)
-    local = [(-(-position // period) * period // m, new) for position, new in stages]
+    reached = [sum(lane_of(t, lanes, workers, step)[0] == 0 for t in range(position)) for position, _ in stages]
+    local = [(x, new) for x, (_, new) in zip(reached, stages, strict=True)]
     draws = {j: (2**62, lambda _, d, j=j: d * len(sizes) + j - sum(sizes[:j])) for j in range(len(sizes))}
     one_lane = mixture(seed, sizes, weights, 2**62, local, draws)
 

@@ -39,7 +39,7 @@ def test_a_mixture_in_lanes_is_the_formats(device, lanes, workers, step):
     sampler = gs.MixtureSampler(sources, [2, 1], stages=stages, seed=4, endless=True, device=device, **layout)
     nested = {0: lambda seed: reference.chunks(seed, chunks, 2, lanes * workers)}
     index = reference.mixture_in_lanes(4, [200, 500], [2, 1], stages.items(), lanes, workers, step, nested)
-    for start in (0, 3050, 12_270):
+    for start in (0, 3050, 4080, 12_270):
         assert sampler.indices(start, 40).tolist() == [index(t) for t in range(start, start + 40)]
 
 
@@ -53,6 +53,21 @@ def test_its_shares_are_exact_nothing_repeats_and_each_step_is_mixed():
         assert sampler.counts(at) == np.bincount(seen[:at] // 10**6, minlength=2).tolist()
     assert sampler.counts(2**15) == [3 * 2**13, 2**13]
     assert 0.6 < (seen[: 2**15].reshape(-1, 4) // 10**6).var(1).mean() / (3 / 16) < 0.9  # 0.75 if lanes are unrelated
+
+
+def test_a_stage_comes_within_a_stretch_for_any_batch_size_and_moves_nothing_earlier():
+    sampler = gs.MixtureSampler([10**6] * 2, [1, 0], seed=1, endless=True, lanes=2, workers=3, global_batch_size=250)
+    take(sampler, 7000)
+    start = sampler.reweight([0, 1])
+    later = (sampler.indices(0, 20_000) >= 10**6).numpy()
+    assert 7000 <= start < 7000 + 6 * 1024 and later.argmax() == start and later[start + 750 :].all()
+    for at in (1, 6100, start, start + 1, start + 400, 19_999):
+        assert sampler.counts(at) == np.bincount(later[:at], minlength=2).tolist()
+
+
+def test_a_mixture_in_lanes_says_that_its_default_epoch_is_not_every_item_once():
+    with pytest.warns(UserWarning, match="not every item once"):
+        gs.MixtureSampler([9000], lanes=4)
 
 
 def decodes(make, sizes, room, steps, start=0):

@@ -133,7 +133,7 @@ def test_indices_are_still_ints_in_another_process(dumps):
 
 
 @pytest.mark.parametrize(
-    "fractions", [torch.tensor([0.7, 0.2, 0.1]), np.float32([0.8, 0.2]), list(np.float32([0.3, 0.7]))]
+    "fractions", [torch.tensor([0.7, 0.2, 0.1]), np.float32([0.8, 0.2]), list(np.float32([0.9, 0.1]))]
 )
 @pytest.mark.parametrize("n", [10, 1000, 12_345])
 def test_float32_fractions_are_rounded_as_in_torch(fractions, n):

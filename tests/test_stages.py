@@ -176,7 +176,7 @@ def test_a_source_is_appended_to_shares_that_alpha_gave():
         ("source 1 had another sampler", (9000,), {"sizes": [9000, gs.SequentialSampler(700), 3000]}),
         ("num_samples is 10000 in the state.*first epoch", (0, 1), {"num_samples": 10_240}),
         ("num_samples is 10000 in the state.*first epoch", (0, 1), {"num_samples": 2048}),
-        ("num_samples is 10000 in the state.*last window", (9217,), {"num_samples": 20_000}),
+        ("num_samples is 10000 in the state.*last stretch", (9217,), {"num_samples": 20_000}),
         ("num_samples is 10000 in the state", (4097,), {"num_samples": 5000}),
     ],
 )

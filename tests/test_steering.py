@@ -177,3 +177,18 @@ def test_a_stage_that_misses_the_epoch_and_an_edit_in_place_warn():
 def test_one_dataset_is_not_taken_for_a_list_of_them(kind):
     with pytest.raises(TypeError, match=r"as \[dataset\]"):
         kind(torch.utils.data.TensorDataset(torch.ones(9, 3), torch.ones(9)))
+
+
+def test_after_a_break_and_a_reweight_the_next_loop_goes_on():
+    seen = take(mixture := named(endless=True), 1000)
+    mixture.reweight({"books": 1})
+    assert seen + take(mixture, 1000) == take(plain({1000: [0, 0, 1]}), 2000)
+
+
+@pytest.mark.filterwarnings("ignore:.*set_vital")
+def test_a_loader_that_would_save_a_state_from_before_the_reweight_warns():
+    kind = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
+    iterator = iter(kind(range(13_500), 8, sampler=(mixture := named()), num_workers=1))
+    next(iterator)
+    with pytest.warns(UserWarning, match="from before this reweight"):
+        mixture.reweight({"books": 1})

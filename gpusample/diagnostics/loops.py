@@ -66,6 +66,10 @@ _REWEIGHTED = (
     "the ranks have reweighted a gpusample mixture differently, so samples will be lost and others doubled: this rank "
     "at {:.200}, and another at {:.200}. Call reweight on every rank at the same step, with the same weights"
 )
+_STALE = (
+    "torchdata's loader with workers saves states from before this reweight for its next few steps, and a resume from "
+    "one of those has the old weights. Use gpusample.DataLoader"
+)
 _BATCHERS = ("BatchSampler.__iter__", "_BatchSamplerIterator.")  # torch's, and torchdata's
 
 
@@ -85,6 +89,7 @@ class Watch(Observer):
 
     integrated = False  # whether an integration looks after it under the trainer that is running
     seeds_samples = False  # whether it was given to a loader with seed_samples=True
+    _snapshots = False  # whether its loader keeps the states that it took while fetching ahead
     _restarted: Cursor | None = None  # gets its warning unless it is a peek
     _peek: Any = None  # where the newest iteration began, and the state's point then
 
@@ -108,6 +113,7 @@ class Watch(Observer):
 
     def beginning(self, schedule: Schedule, before: Track, cursor: Cursor) -> None:
         shard = cursor.shard
+        self._snapshots = callers.frame_of("_StatefulMultiProcessingDataLoaderIter.") is not None
         if shard.order.yields == "batches" and (cursor.batching or callers.frame_of(*_BATCHERS)):
             self.warn(_BATCHED_AGAIN)
         if shard.world > 1 or schedule.presharded.step > 1:
@@ -177,6 +183,7 @@ class Watch(Observer):
 
     def reweighting(self, schedule: Schedule, consumed: int, text: str | None = None) -> None:
         """Say this rank's new weights. Without any, look whether another rank has set some that this one has not."""
+        self.warn(_STALE if text and self._snapshots and schedule.progress.now().running else None)
         if not has_process_group() or (peers := schedule.ranks.peers()) is None:
             return
         other, mine = self._reweight.look() if self._reweights else None, self._reweight.mine

@@ -122,7 +122,7 @@ class Part(torch.utils.data.Subset[Item]):
         return indices.take(positions) if isinstance(indices, PartIndices) else [indices[i] for i in positions]
 
     def __getitem__(self, position: Any) -> Any:
-        several = isinstance(position, list) or getattr(position, "ndim", 0)
+        several = isinstance(position, list) or getattr(position, "ndim", 0) > 0
         return self.dataset[self.locate(position) if several else self.indices[position]]
 
     def __getitems__(self, positions: list[int]) -> list[Item]:

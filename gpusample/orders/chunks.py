@@ -95,8 +95,8 @@ class ChunkOrder(Order):
             order = shuffled.cpu().numpy()
             sizes, firsts = self.sizes[order], (self.sizes.cumsum() - self.sizes)[order]
             starts, offset = sizes.cumsum() - sizes, epoch * self.length % self.lanes.round * self.joined
-            before = self.lanes.before(offset)
-            runs = np.append(0, (self.lanes.before(offset + self.length) - before).cumsum())
+            before = self.lanes.before(offset, lanes := np.arange(self.lanes.total))
+            runs = np.append(0, (self.lanes.before(offset + self.length, lanes) - before).cumsum())
             windows = Windows.of(self._edges(starts, np.unique(runs)), starts, firsts)
             kept = _Epoch(windows, offset, Table(torch.from_numpy(runs[:-1] - before)))
             self._kept = dict([*self._kept.items(), ((seed, epoch), kept)][-_KEPT:])  # threads may be reading it

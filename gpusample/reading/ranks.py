@@ -27,11 +27,8 @@ class Ranks:
 
     def __init__(self, rank: int | None, world: int | None, group: Any = None) -> None:
         self.given_world = None if world is None else checks.integer("num_replicas", world, 1, checks.MAX_RANKS)
-        self._rank = (
-            None if rank is None else checks.integer("rank", rank, 0, (self.given_world or checks.MAX_RANKS) - 1)
-        )
-        if self.given_world == 1:
-            self._rank = 0
+        rank = None if rank is None else checks.integer("rank", rank, 0, (self.given_world or checks.MAX_RANKS) - 1)
+        self._rank = 0 if self.given_world == 1 else rank
         self.given = {"rank": self._rank, "num_replicas": self.given_world, "group": group}
         self._group = None if group is None else as_group(group)
 
@@ -94,7 +91,10 @@ class Stride(NamedTuple):
 
     start: int
     step: int
-    chosen = True  # type: ignore[misc]
+
+    @property
+    def chosen(self) -> bool:
+        return True
 
     @property
     def given(self) -> dict[str, Any]:

@@ -86,8 +86,6 @@ class Schedule:
     def target(self, order: Order, landing: torch.device = CPU) -> Target:
         return self.placement.target(order, self.length, landing)
 
-    # Ranks
-
     def _require_seed(self, world: int) -> None:
         if world > 1 and not self.seeded:
             raise ValueError(f"this sampler has {world} ranks but no seed, so they could disagree: pass seed=")
@@ -109,8 +107,6 @@ class Schedule:
         rank, world = self.ranks.resolve(iterating=True)
         self._require_seed(world)
         return self._shard(order or self.order.snapshot(self.seed, point.epoch), point, rank, world)
-
-    # Epochs and state
 
     def refresh(self) -> None:
         for refresher in self.refreshers:

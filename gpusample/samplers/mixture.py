@@ -5,7 +5,6 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
-import numpy as np
 import torch
 
 from ..basics import arrays, callers, checks, tracers
@@ -199,6 +198,11 @@ class MixtureSampler(Sampler):
                     f"stages[{late.position}] of this gpusample mixture gets no samples in the first epoch, since the "
                     f"next stretch begins at {late.start}. Give it position {order.stretch_start(late.position)}"
                 )
+        if order.lanes and weights is alpha is num_samples is None and not (endless or epoch_size):
+            callers.warn(
+                "an epoch of a gpusample mixture with lanes is not every item once: its end falls inside each lane's "
+                "shuffle, so some items come twice and others only later. Pass endless=True or num_samples="
+            )
         own = {"weights": tuple(shares), "stages": None if stages is None else dict(stages), "lanes": lanes}
         own |= {"workers": workers, "global_batch_size": global_batch_size, "names": tuple(sizes) if named else None}
         vars(self).update(own | vars(self))  # a subclass may have its own
@@ -231,13 +235,15 @@ class MixtureSampler(Sampler):
             weights: Each source's share, as a list or by name. They hold until the next stage.
 
         Returns:
-            The position at which they take effect: the start of the next stretch, usually within 1,024 samples.
+            The position at which they take effect, which is within 1,024 samples for each lane.
         """
         schedule, consumed = self._schedule, self._consumed()
         order = self._mixture.reweighted(consumed, weights)
         watch_of(self).reweighting(schedule, consumed, order.reweights[-1].text.partition(":")[2])
         schedule.set_order(order)
         schedule.progress.reorder(schedule.order)
+        if (left := (track := schedule.progress.now()).followed) and not (track.running or left.finished):
+            schedule.go_to(*left.point)  # or the next loop would start again, far before the new stage
         return order.reweights[-1].start
 
     @tracers.uncompiled
@@ -253,10 +259,9 @@ class MixtureSampler(Sampler):
         """
         schedule, order = self._schedule, self._mixture
         at = checks.integer("at", self._consumed() if at is None else at)
-        edge, followed = order.stretch_start(at), schedule.progress.now().followed
+        followed = schedule.progress.now().followed
         seed = followed.shard.seed if followed and not followed.finished else self.seed
-        rest = lookup(schedule.target(order), CPU, order, seed, 0, range(edge, at)).numpy()
-        found = order.dealt(seed, edge) + np.bincount(order.sources_of(rest), minlength=len(order.sources.sizes))
+        found = order.counts(seed, at, functools.partial(lookup, schedule.target(order), CPU))
         return dict(zip(order.sources.labels, found.tolist(), strict=True)) if order.sources.named else found.tolist()
 
     def locate(self, indices: Any) -> tuple[torch.Tensor, torch.Tensor]:

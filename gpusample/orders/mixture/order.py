@@ -47,7 +47,7 @@ class MixtureOrder(KernelOrder):
         self, sources: Sources, weights: list[Any], length: int | None, stages: Any = None, lanes: Lanes | None = None
     ) -> None:
         self.sources, self._ways, self._nested = sources, lanes.total if lanes else 1, sources.nested
-        self.lanes, self.stretch = lanes, lanes.period(STRETCH) if lanes else STRETCH
+        self.lanes = lanes
         self.bound = self.dataset_size = sources.bound
         self.length = sum(sources.lengths) if length is None else length
         self.planned = [stage("weights", 0, self.edge, weights, sources.lengths)]
@@ -76,15 +76,30 @@ class MixtureOrder(KernelOrder):
         self._carried = self.sources.names_field + f" reweights={';'.join(x.text for x in reweights)}" * bool(reweights)
         self.description = self._base + self._history.plan
 
+    def _in_lane(self, position: int) -> int:
+        """Where the leading lane has got to at a position of the run."""
+        return int(self.lanes.before(position, 0)) if self.lanes else position
+
     def stretch_start(self, position: int) -> int:
-        """The last edge of a stretch at or before a position of the run. Without lanes, an epoch's start is one."""
-        return position - (position if self.lanes or not self.length else position % self.length) % self.stretch
+        """Where the stretch begins that the last lane is in. Without lanes, each epoch begins one."""
+        if self.lanes:
+            return self.lanes.first_with(int(self.lanes.before(position, self._ways - 1)) // STRETCH * STRETCH)
+        return position - position % (self.length or 1) % STRETCH
 
     def edge(self, position: int) -> int:
-        """The first at or after it."""
-        if (start := self.stretch_start(position)) == position or not self.length:
-            return position
-        return start + (self.stretch if self.lanes else min(self.stretch, self.length - start % self.length))
+        """The first start of a stretch at or after a position."""
+        if self.lanes:
+            return self.lanes.first_with(-(-self._in_lane(position) // STRETCH) * STRETCH)
+        start = self.stretch_start(position)
+        return start + min(STRETCH, self.length - start % self.length) if start < position else start
+
+    def counts(self, seed: int, at: int, lookup: Lookup) -> np.ndarray:
+        """Each source's samples before a position of the run."""
+        rest = np.arange(edge := self.stretch_start(at), at)
+        rest = rest[self.lanes.locate(rest)[1] >= self._in_lane(edge)] if self.lanes else rest
+        found = lookup(self, seed, 0, rest).numpy()
+        sources = found % len(self._rows) if self.numbered else np.searchsorted(self.sources.starts, found, "right") - 1
+        return self._dealt(seed, edge) + np.bincount(sources, minlength=len(self._rows))
 
     def reweighted(self, position: int, weights: Any) -> "MixtureOrder":
         """A copy with those weights from the next edge on. It forgets any that were set further on."""
@@ -126,7 +141,7 @@ class MixtureOrder(KernelOrder):
         if (layout := self._layout) and (layout.seed == seed or len(self.stages) == 1):
             return layout
         heaps = np.concatenate([one.heap for one in self.stages])
-        starts = np.array([one.start // self._ways for one in self.stages], np.uint64)
+        starts = np.array([self._in_lane(one.start) for one in self.stages], np.uint64)
         leaves = np.array([len(one.heap) // 2 for one in self.stages], np.uint64)
         tops, shifts = 2 * (leaves.cumsum() - leaves), trees.word(seeds.key(b"stage", seed), starts) >> 2
         shifts[0] = 0
@@ -145,12 +160,12 @@ class MixtureOrder(KernelOrder):
         self._layout = layout = _Layout(seed, stages, heaps, before, Table(torch.from_numpy(words.view(np.int64))))
         return layout
 
-    def dealt(self, seed: int, edge: int) -> np.ndarray:
+    def _dealt(self, seed: int, edge: int) -> np.ndarray:
         """Each source's count at the edge of a stretch, which counts from the start of the run."""
         layout, number = self._laid_out(seed), bisect.bisect_right(self.stages, edge, key=lambda one: one.start) - 1
         _, shift, top, leaves = layout.stages[number : number + 1].T
         heap = layout.heaps[int(top[0]) :][: 2 * int(leaves[0])]
-        reached = trees.deal(heap, top - top, leaves, seeds.key(b"tree", seed), shift + np.uint64(edge // self._ways))
+        reached = trees.deal(heap, top - top, leaves, seeds.key(b"tree", seed), shift + np.uint64(self._in_lane(edge)))
         counts, half = layout.before[number].copy(), len(heap) // 2
         counts[heap[half:, 0]] = reached[half:] + heap[half:, 1]
         return counts.astype(np.int64) * self._ways
@@ -186,10 +201,6 @@ class MixtureOrder(KernelOrder):
     def _seed_of(self, source: int, seed: int) -> int:
         own = self._nested[source].seed
         return seeds.key(b"nested", seed, self.sources.starts[source]) if own is None else own
-
-    def sources_of(self, found: np.ndarray) -> np.ndarray:
-        """Of what `at` or `fill` gave."""
-        return found % len(self._rows) if self.numbered else np.searchsorted(self.sources.starts, found, "right") - 1
 
     def decode(self, numbers: np.ndarray, seed: int, epoch: int, lookup: Lookup) -> list[Any]:
         if not self.numbered:
