@@ -136,6 +136,22 @@ def test_what_is_missing_or_ambiguous_is_an_error(tmp_path, content, message):
         read(tmp_path, content)
 
 
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ("1\n0.5\n0.25\n", [1, 0.5, 0.25]),
+        ("text,0.5\nimage,1.25\n", [0.5, 1.25]),
+        ("text,1\nimage,4\n", [1, 4]),
+        ("loss, name\n0.5, a.jpg\n1.25, b.jpg\n", [0.5, 1.25]),
+        ("id, title, weight\n1, first one, 1200\n2, second, 35\n3, third, 7\n", [1200, 35, 7]),
+        ("name,weight\nKids,5\nTeens,2\nAll,1\n", [5, 2, 1]),
+        ("token,count\n,0\nthe,50\nof,30\n", [0, 50, 30]),
+    ],
+)
+def test_a_plain_file_is_not_second_guessed(tmp_path, content, expected):
+    assert read(tmp_path, content) == expected
+
+
 def test_a_long_file_is_read_whole_and_its_errors_find_their_line(tmp_path):
     rows = [f'"two\nlines";{i}' if i == 3 else f"item;{i}" for i in range(5000)]
     assert read(tmp_path, "\n".join(["name;weight", *rows, "last;0,5"])) == [*range(5000), 0.5]

@@ -19,6 +19,7 @@ _MISSING = re.compile(r"\W*(n/?a|n\.a|nan|null|none|nil|missing|unknown|inf|infi
 _WEIGHT = re.compile(r"[#\s]*(sample[_ ]?)?weights?", re.IGNORECASE)
 _HEADING = re.compile(r"|id|index|key|name|path|file(_?name)?|label|class|text|item|image", re.IGNORECASE)
 _YEAR = re.compile(r"20[0-4]\d")
+_SERIES = 0, ["", "0"]  # the first row, as pandas heads a Series
 
 Row = list[str]
 
@@ -54,7 +55,7 @@ class Sample:
         filled = [row for row in self._rows if any(row)] or [[]]
         self.width = collections.Counter(map(len, filled[len(filled) // 2 :][::-1])).most_common(1)[0][0]
         full = [i for i, row in enumerate(self._rows) if len(row) == self.width]
-        numeric = [i for i in full if any(map(NUMBER.fullmatch, self._rows[i])) and self._rows[i] != ["", "0"]]
+        numeric = [i for i in full if any(map(NUMBER.fullmatch, self._rows[i])) and (i, self._rows[i]) != _SERIES]
         start = numeric[0] if numeric else len(self._rows)
         named = [i for i in full if (i <= start or column) and self._names(self._rows[i], full[full.index(i) + 1 :])]
         named = [i for i in named if i not in numeric or column or (i == 0 and self._numbers_are_names(i))]
@@ -81,6 +82,10 @@ class Sample:
         """Whether a row could head the weights, and is not just an item that is called so."""
         cells = ([self._rows[i][column] for i in below] for column in self._called(row))
         return any(2 * sum(map(bool, map(NUMBER.fullmatch, column))) >= max(1, len(column)) for column in cells)
+
+    def ends_in_delimiters(self) -> bool:
+        """Whether it splits at spaces that only follow another delimiter."""
+        return self.delimiter == " " and all(any(cell.endswith(tuple(",;|")) for cell in row) for row in self.body)
 
     def counts(self, column: int) -> bool:
         cells = [row[column] for row in self.body]
@@ -111,8 +116,8 @@ class Sample:
         first, *rest = self.body
         if first == list(map(str, range(self.width))) or _YEAR.fullmatch(first[column]):
             return True
-        odd = first[column].isdigit() and not any(row[column].lstrip("-").isdigit() for row in rest)
-        odd = odd or any(map(_HEADING.fullmatch, first[:column]))
+        odd = first[column] == "0" and not any(row[column].lstrip("-").isdigit() for row in rest)
+        odd = odd or (first[column] == "0" and any(map(_HEADING.fullmatch, first[:column])))
         others = (i for i, cell in enumerate(first) if i != column and not NUMBER.fullmatch(cell))
         return bool(rest) and (odd or any(all(NUMBER.fullmatch(row[i]) for row in rest) for i in others))
 
@@ -121,7 +126,7 @@ class Sample:
         *earlier, last = self._rows[: self._start]
         if not any(last):
             return self.width == 1 or [len(row) for row in earlier if any(row)][-1:] == [self.width]
-        if last == ["", "0"]:  # pandas' header of a Series
+        if (len(earlier), last) == _SERIES:
             return False
         cell, before = last[column] if self.header else "title", earlier[-1] if earlier else []
         below_a_header = len(before) == self.width and before[column] and re.fullmatch(r"\w*", "".join(before))
@@ -148,7 +153,7 @@ def candidates(
     if declared := delimiter or ((hint := re.match(rb'"?sep=(.)"?\r?\n', data)) and hint[1].decode()):  # Excel's hint
         return [Sample(data, declared, column, skip_lines)]
     *split, whole = (Sample(data, one, column, skip_lines) for one in "\t;|, " + NO_DELIMITER)
-    split = [one for one in split if one.width > 1]
+    split = [one for one in split if one.width > 1 and not one.ends_in_delimiters()]
     found = [one for one in split if one.plausible and (one.delimiter, decimal) != (",", ",")]
     if whole.named and not decimal and (counted := [one for one in found if one.counts(0) and one.body[1:]]):
         return [*counted, whole]  # 0,5 and 1,2 may be a row's number and its weight

@@ -11,7 +11,7 @@ import numpy as np
 
 from .layout import NO_DELIMITER, NUMBER, Layout, Sample, TableError, candidates, reader
 
-_TOTAL = re.compile(r"All|(?i:(grand )?(totals?|sum|summe|gesamt)\s*:?)")
+_TOTAL = re.compile(r"(grand )?(totals?|sum|summe|gesamt)\s*:?", re.IGNORECASE)
 
 
 def _swallows_rows(row: list[str], layout: Layout) -> bool:
@@ -99,12 +99,13 @@ def _quickly(data: bytes, layout: Layout, path: str | None) -> np.ndarray | None
 
 
 def _refuse_a_total(data: bytes, layout: Layout, values: np.ndarray) -> None:
-    """A last row that is called so, or that has no name and is the sum of the others."""
+    """A last row that is called so; or that sums up the others and has no name, or pandas' "All"."""
     end = len(data) - len(tail := data[-4096:]) + len(tail.rstrip(b" \t\r\n,;|"))
     last: list[str] = next(reader(data[data.rfind(b"\n", 0, end) + 1 :], layout.delimiter), [])
     names = [cell.strip() for i, cell in enumerate(last) if i != layout.column]
-    nameless = "" in names[:1] and len(values) > 2 and np.isclose(2 * values[-1], values.sum(), atol=0)
-    if nameless or any(map(_TOTAL.fullmatch, names)):
+    rest = values[:-1].sum()
+    summaries = {"": [rest], "All": [rest, rest / max(len(values) - 1, 1)]}.get(names[0] if names else "item", [])
+    if (len(values) > 2 and np.isclose(values[-1], summaries, 1e-4, 0).any()) or any(map(_TOTAL.fullmatch, names)):
         problem = "looks like a total, which would become an item: remove it, or if it is one, rename it"
         raise TableError(data.count(b"\n", 0, end) + 1, problem)
 
