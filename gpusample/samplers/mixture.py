@@ -70,7 +70,7 @@ class MixtureSampler(Sampler):
         True
     """
 
-    weights = Fixed("They are those that it starts with. Call reweight(weights), or make a new one with stages=")
+    weights = Fixed("They are those that it starts with. Make a new one with stages=, or call reweight(weights)")
     stages = Ignored("Call reweight(weights), or make a new one with stages= and load this one's state")
     lanes, workers, global_batch_size = map(Ignored, ["Make a new one with that argument"] * 3)
     consumed = Ignored(
