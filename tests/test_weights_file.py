@@ -61,6 +61,9 @@ GOOD = {
     "a long cell": TABLE.replace("b,", "b" * 200_000 + ","),
     "cells of many lines": "text,weight\n" + "".join('"' + "x = 1\n" * 300 + f'",{v}\n' for v in VALUES),
     "unnamed decimal commas": GERMAN.replace("weight", "score"),
+    "pandas series": pd.Series(VALUES).to_csv(),
+    "pandas index, unnamed": pd.DataFrame({"weight": VALUES}).to_csv(index_label=False),
+    "shift-jis": TABLE.replace("café", "猫").encode("shift-jis"),
     "pandas index": pd.DataFrame({"weight": VALUES}).to_csv(),
 }
 
@@ -81,6 +84,9 @@ def test_a_saved_form_gives_the_same_values(tmp_path, form):
         (TABLE.replace(",", "\t"), {"delimiter": "tab"}),
         (pd.Series(VALUES).to_csv(index=False), {"skip_lines": 1}),
         (pd.Series(VALUES).to_csv(), {"column": "2"}),
+        (TABLE + "Total,1252.75\n", {"rows": 4}),
+        (TABLE.replace("d,", "total,"), {"rows": 4}),
+        (GERMAN.replace("weight", "Größe").replace("1250", "1\xa0250").encode("cp1252"), {"column": "größe"}),
     ],
 )
 def test_an_option_settles_what_is_unclear(tmp_path, content, options):
@@ -107,7 +113,7 @@ def test_an_option_settles_what_is_unclear(tmp_path, content, options):
         ("name,weight\n\nb,2\nc,3\n", "line 2"),
         (TABLE.replace("b,2", "b,"), "line 3: the weight is missing"),
         (TABLE.replace("b,2", "b,x,2"), "line 3: has 3 columns, not 2"),
-        (TABLE + "Total,1252.75\n", "line 6: looks like a total"),
+        (TABLE + "Total,1252.75\n", "line 6: looks like a total: give --rows 4"),
         ('weight,name\n1,a\n2,"b\n3,c\n4,d\n', "line 3"),
         ('weight,name\n1,a\n2,"b\n3,c\n4,"d"\n5,e\n6,f\n', "line 3"),
         ("id,loss\n7,0.5\n9,0.25\n", "line 1: .*'id', 'loss'.*--column"),
@@ -119,6 +125,7 @@ def test_an_option_settles_what_is_unclear(tmp_path, content, options):
         (pd.Series(VALUES).to_csv(index=False), "line 1: .*--skip-lines"),
         ("0\n0.5\n1e-05\n0.25\n", "line 1: .*--skip-lines"),
         ("0\n3\n5\n", "line 1: .*--skip-lines"),
+        ("species,0\ncat,3\ndog,5\n", "line 1: .*--skip-lines"),
         ("name,2024\na,0.5\nb,1\n", "line 1: .*--skip-lines"),
         ("a;0,5\nb;2,0\nc;1,25\n", "split at ';' or ','.*--delimiter"),
         ("a,0.5,3|7\nb,0.25,1|4\n", "--delimiter"),
@@ -141,6 +148,8 @@ def test_what_is_missing_or_ambiguous_is_an_error(tmp_path, content, message):
     [
         ("1\n0.5\n0.25\n", [1, 0.5, 0.25]),
         ("text,0.5\nimage,1.25\n", [0.5, 1.25]),
+        ("a.jpg,0\nb.jpg,0.5\n", [0, 0.5]),
+        ("name;count\nbird;0\ncat;0,25\n", [0, 0.25]),
         ("text,1\nimage,4\n", [1, 4]),
         ("loss, name\n0.5, a.jpg\n1.25, b.jpg\n", [0.5, 1.25]),
         ("id, title, weight\n1, first one, 1200\n2, second, 35\n3, third, 7\n", [1200, 35, 7]),
@@ -217,6 +226,13 @@ def test_whatever_csv_or_pandas_writes_is_read_right_or_refused(tmp_path):
 def test_one_row_gives_an_array_that_torch_takes(tmp_path):
     (tmp_path / "w.csv").write_text("name,weight\na,0.5\n")
     assert torch.from_numpy(read_weights(str(tmp_path / "w.csv"))).tolist() == [0.5]
+
+
+def test_a_flag_that_does_not_fit_the_file_is_an_error(tmp_path):
+    with pytest.raises(ValueError, match="end after 4 rows, but --rows is 5"):
+        read(tmp_path, TABLE, rows=5)
+    with pytest.raises(ValueError, match="--decimal ,"):
+        read(tmp_path, "0,5\n0,25\n", column="1")
 
 
 def test_an_unknown_column_lists_the_known_ones(tmp_path):

@@ -22,6 +22,7 @@ from ..samplers.uniform import RandomSampler
 from ..samplers.weighted import WeightedRandomSampler
 from . import say
 from .index_file import IndexFile, refuse_target
+from .layout import Options
 from .weights_file import read_weights
 
 
@@ -52,12 +53,14 @@ def _sampler(arguments: argparse.Namespace, rank: int, world: int) -> Sampler:
     if (arguments.n is None) == (arguments.weights is None):
         raise ValueError("give either a number of items or --weights")
     common = {"seed": arguments.seed, "rank": rank, "num_replicas": world, "pad": False, "device": arguments.device}
-    layout = {name: getattr(arguments, name) for name in ("column", "decimal", "skip_lines", "delimiter")}
+    layout = {name: getattr(arguments, name) for name in Options._fields}
     if arguments.weights is not None:
         weights = read_weights(arguments.weights, **layout)
         return WeightedRandomSampler(weights, arguments.num_samples, arguments.replacement is not False, **common)
     if any(value is not None for value in layout.values()):
-        raise ValueError("--column, --delimiter, --decimal and --skip-lines describe a file: they need --weights")
+        raise ValueError(
+            "--column, --delimiter, --decimal, --skip-lines and --rows describe a file: they need --weights"
+        )
     return RandomSampler(checks.integer("N", arguments.n), bool(arguments.replacement), arguments.num_samples, **common)
 
 

@@ -1,6 +1,6 @@
-"""The ways to read a text table: its delimiter, header and weights column, from its first rows.
+"""Where the weights lie in a text table, as its first rows show. docs/cli.md has the rule.
 
-A row is an index, so taking a row for a title, or a title for a row, shifts every weight.
+A row is an index, so taking a row for a title, or a title for a row, would shift every weight.
 """
 
 import collections
@@ -13,15 +13,21 @@ from typing import Any, NamedTuple
 NO_DELIMITER = "\x1f"
 SAMPLE = 500  # rows that decide the layout
 
-NUMBER = re.compile(r"\s*[+-]?(\d[\d.,_\xa0\u202f]*|[.,]\d+)(e[+-]?\d+)?\s*", re.IGNORECASE)
+_DIGITS = r"[+-]?([1-9]\d{{0,2}}([{group}_\xa0\u202f\ufffd]\d{{3}})+|\d+|(?=[{mark}]\d))([{mark}]\d*)?(e[+-]?\d+)?"
+_WITH_POINT, _WITH_COMMA = _DIGITS.format(mark=".", group=","), _DIGITS.format(mark=",", group=".")
+NUMBER = re.compile(f"{_WITH_POINT}|{_WITH_COMMA}", re.IGNORECASE)
 _NEARLY_A_NUMBER = re.compile(r"\W*\d[\d\W]*([a-z]{1,2}[\d\W]*)?", re.IGNORECASE)
 _MISSING = re.compile(r"\W*(n/?a|n\.a|nan|null|none|nil|missing|unknown|inf|infinity|true|false)?\W*|#\S+[!?]", re.I)
-_WEIGHT = re.compile(r"[#\s]*(sample[_ ]?)?weights?", re.IGNORECASE)
-_HEADING = re.compile(r"|id|index|key|name|path|file(_?name)?|label|class|text|item|image", re.IGNORECASE)
-_YEAR = re.compile(r"20[0-4]\d")
-_SERIES = 0, ["", "0"]  # the first row, as pandas heads a Series
 
-Row = list[str]
+
+class Options(NamedTuple):
+    """The flags that settle what a table leaves unclear."""
+
+    column: str | None = None
+    decimal: str | None = None
+    skip_lines: int | None = None
+    delimiter: str | None = None
+    rows: int | None = None
 
 
 class TableError(ValueError):
@@ -36,129 +42,120 @@ def reader(data: bytes, delimiter: str, skip: int = 0, strict: bool = False) -> 
     return csv.reader(stripped, delimiter=delimiter, skipinitialspace=True, strict=strict)
 
 
-class Layout(NamedTuple):
-    delimiter: str
-    skip: int  # lines above the first weight
-    width: int
-    column: int
+def _is_called(cell: str, name: str | None) -> bool:
+    """A character that could not be decoded matches any."""
+    if name is None or name.isdigit():
+        return bool(re.fullmatch(r"[#\s]*(sample[_ ]?)?weights?", cell, re.IGNORECASE))
+    cell, name = (text.lstrip("# ").lower() for text in (cell, name))
+    return len(cell) == len(name) and all(found in (wanted, "\ufffd") for found, wanted in zip(cell, name, strict=True))
 
 
-class Sample:
+class Layout:
     """The first rows, split by one delimiter."""
 
-    def __init__(self, data: bytes, delimiter: str, column: str | None, skip_lines: int | None) -> None:
-        self.delimiter, self._column, self._guessing = delimiter, column, skip_lines is None
-        rows, self._rows, self._above = reader(data, delimiter), [], [0]  # the lines above each row
-        for row in itertools.islice(rows, SAMPLE + (skip_lines or 0)):
-            self._rows.append([cell.strip() for cell in row])
-            self._above.append(rows.line_num)
-        filled = [row for row in self._rows if any(row)] or [[]]
+    def __init__(self, data: bytes, delimiter: str, options: Options) -> None:
+        self.delimiter, self._options, parser = delimiter, options, reader(data, delimiter)
+        rows, above = [], [0]  # the lines above each row
+        for row in itertools.islice(parser, SAMPLE + (options.skip_lines or 0)):
+            rows.append([cell.strip() for cell in row])
+            above.append(parser.line_num)
+        filled = [row for row in rows if any(row)] or [[]]
         self.width = collections.Counter(map(len, filled[len(filled) // 2 :][::-1])).most_common(1)[0][0]
-        full = [i for i, row in enumerate(self._rows) if len(row) == self.width]
-        numeric = [i for i in full if any(map(NUMBER.fullmatch, self._rows[i])) and (i, self._rows[i]) != _SERIES]
-        start = numeric[0] if numeric else len(self._rows)
-        named = [i for i in full if (i <= start or column) and self._names(self._rows[i], full[full.index(i) + 1 :])]
-        named = [i for i in named if i not in numeric or column or (i == 0 and self._numbers_are_names(i))]
-        if skip_lines is not None:
-            start = sum(above < skip_lines for above in self._above[:-1])
-        elif named:
-            start = named[0] + 1 + (named[0] + 1 in named and named[0] + 1 not in numeric)  # a title may have the name
-        self._start, self.skip, self.named = start, self._above[start], start - 1 in named
-        self.header = self._rows[start - 1] if start - 1 in full and any(self._rows[start - 1]) else []
-        self.body = [row for row in self._rows[start:] if len(row) == self.width and any(row)]
-        rows_below = sum(map(any, self._rows[start:]))
-        self.plausible = bool(self.body) and (self.named or 2 * sum(i >= start for i in numeric) > rows_below)
+        self._rows, self._full = rows, [i for i, row in enumerate(rows) if len(row) == self.width]
+        header = ["", "weight"] if rows[0] == ["", "0"] else ["", *rows[0]]  # pandas and R leave row numbers unnamed
+        has_name = len(header) == self.width and any(_is_called(cell, options.column) for cell in header)
+        if has_name and rows[2:] and self._counts(0, 1):
+            rows[0], self._full = header, sorted({0, *self._full})
+        start = next((i for i in self._full if any(map(NUMBER.fullmatch, rows[i]))), len(rows))
+        if (named := self._row_that_names_the_weights(start)) is not None:
+            start = named + 1
+        if options.skip_lines is not None:
+            start = sum(lines < options.skip_lines for lines in above[:-1])
+        self._start, self._above, self.skip, self.named = start, above, above[start], start - 1 == named
+        self.header = rows[start - 1] if start - 1 in self._full and any(rows[start - 1]) else []
+        self.titles = above[start - 1] if self.named or (self.header and self.width > 1) else self.skip  # in lines
+        self.body = [rows[i] for i in self._full if i >= start and any(rows[i])]
+        with_numbers = sum(any(map(NUMBER.fullmatch, row)) for row in self.body)
+        self.is_table = 2 * with_numbers > sum(map(any, rows[start:]))
 
-    def _numbers_are_names(self, row: int) -> bool:
-        return all(cell.isdigit() for cell in filter(NUMBER.fullmatch, self._rows[row]))
+    def _cells(self, column: int, start: int) -> list[str]:
+        return [self._rows[i][column] for i in self._full if i >= start and any(self._rows[i])]
 
-    def _called(self, header: Row) -> list[int]:
-        """The columns that have the name asked for, or else the name "weight"."""
-        wanted = self._column and not self._column.isdigit() and self._column.lstrip("# ").casefold()
-        names = [cell.lstrip("# ").casefold() for cell in header]
-        return [i for i, name in enumerate(names) if (name == wanted if wanted else _WEIGHT.fullmatch(name))]
-
-    def _names(self, row: Row, below: list[int]) -> bool:
-        """Whether a row could head the weights, and is not just an item that is called so."""
-        cells = ([self._rows[i][column] for i in below] for column in self._called(row))
-        return any(2 * sum(map(bool, map(NUMBER.fullmatch, column))) >= max(1, len(column)) for column in cells)
-
-    def ends_in_delimiters(self) -> bool:
-        """Whether it splits at spaces that only follow another delimiter."""
-        return self.delimiter == " " and all(any(cell.endswith(tuple(",;|")) for cell in row) for row in self.body)
-
-    def counts(self, column: int) -> bool:
-        cells = [row[column] for row in self.body]
+    def _counts(self, column: int, start: int) -> bool:
+        cells = self._cells(column, start)
         return any(cells == list(map(str, range(first, first + len(cells)))) for first in (0, 1))
 
+    def _row_that_names_the_weights(self, first_numbers: int) -> int | None:
+        """The first in which the name has numbers below it. A title just above may have the name too."""
+        found = []
+        for row, column in itertools.product(self._full, range(self.width)):
+            if (row <= first_numbers or self._options.column) and _is_called(
+                self._rows[row][column], self._options.column
+            ):
+                cells = self._cells(column, row + 1)
+                if 2 * sum(map(bool, map(NUMBER.fullmatch, cells))) >= max(1, len(cells)):
+                    found.append(row)
+        return found[0] + (found[0] + 1 in found and found[0] + 1 < first_numbers) if found else None
+
     def _chosen(self) -> int:
-        column, line = self._column, self.skip + (not self.header)
-        if column is not None and column.isdigit():
-            if not 1 <= int(column) <= self.width:
-                raise TableError(line, f"has {self.width} columns, so --column {column} is none of them")
-            return int(column) - 1
-        found = [0] if column is None and self.width == 1 else self._called(self.header)
-        if not found and column is None:
-            columns = list(zip(*self.body, strict=True))
-            found = [i for i, cells in enumerate(columns) if any(map(_NEARLY_A_NUMBER.fullmatch, cells))]
-            found = [] if any(map(self.counts, found)) else found  # a row number is no weight
+        name, line = self._options.column, self.skip + (not self.header)
+        if name is not None and name.isdigit():
+            if not 1 <= int(name) <= self.width:
+                raise TableError(line, f"has {self.width} columns, so --column {name} is none of them")
+            return int(name) - 1
+        found = [i for i, cell in enumerate(self.header) if _is_called(cell, name)]
+        if not found and name is None:
+            found = [i for i in range(self.width) if any(map(_NEARLY_A_NUMBER.fullmatch, self._cells(i, self._start)))]
+            found = [0] if self.width == 1 else [] if any(self._counts(i, self._start) for i in found) else found
         if len(found) != 1:
             has = f"the columns {str(self.header)[1:-1]:.300}" if self.header else f"{self.width} columns and no header"
-            cause = (
-                f"{len(found) or 'no'} columns are named {column!r}" if column else "it is unclear which has weights"
-            )
-            hint = "; if 0,5 is one number, pass --decimal ," if self.width == 2 and not self.header else ""
-            raise TableError(line, f"has {has}, and {cause}: give --column a name or a number{hint}")
+            cause = f"{len(found) or 'no'} columns are named {name!r}" if name else "it is unclear which has weights"
+            raise TableError(line, f"has {has}, and {cause}: give --column a name or a number")
         return found[0]
 
     def _could_be_a_header(self, column: int) -> bool:
-        """Whether the first row of numbers stands out as headers do: pandas' 0,1,2, a year, or another kind of cell."""
+        """Whether the first row of numbers could be names: pandas' 0,1,2, or new words and then a year or its 0."""
         first, *rest = self.body
-        if first == list(map(str, range(self.width))) or _YEAR.fullmatch(first[column]):
-            return True
-        odd = first[column] == "0" and not any(row[column].lstrip("-").isdigit() for row in rest)
-        odd = odd or (first[column] == "0" and any(map(_HEADING.fullmatch, first[:column])))
-        others = (i for i, cell in enumerate(first) if i != column and not NUMBER.fullmatch(cell))
-        return bool(rest) and (odd or any(all(NUMBER.fullmatch(row[i]) for row in rest) for i in others))
+        words = [i for i, cell in enumerate(first) if i != column and not NUMBER.fullmatch(cell)]
+        new = all(first[i] != row[i] for i in words for row in rest)
+        suspect = (first[column] == "0" and column == self.width - 1) or re.fullmatch(r"20[0-4]\d", first[column])
+        titled = suspect and new and re.fullmatch(r"([^\W\d]| )*", "".join(first[:column] + first[column + 1 :]))
+        over_numbers = rest and any(all(NUMBER.fullmatch(row[i]) for row in rest) for i in words)
+        return bool(first == list(map(str, range(self.width))) or titled or over_numbers)
 
     def _could_be_a_row(self, column: int) -> bool:
         """Whether the line above the first numbers could be an item whose weight is missing or mistyped."""
         *earlier, last = self._rows[: self._start]
         if not any(last):
             return self.width == 1 or [len(row) for row in earlier if any(row)][-1:] == [self.width]
-        if (len(earlier), last) == _SERIES:
-            return False
         cell, before = last[column] if self.header else "title", earlier[-1] if earlier else []
         below_a_header = len(before) == self.width and before[column] and re.fullmatch(r"\w*", "".join(before))
         return bool(_MISSING.fullmatch(cell) or any(map(_NEARLY_A_NUMBER.fullmatch, last)) or below_a_header)
 
-    def layout(self) -> Layout:
+    def column(self) -> int:
+        """That of the weights. It raises unless their first row is clear too."""
         if not self.body:
             raise ValueError(f"has no row of numbers in its first {len(self._rows)} rows")
-        column, problem = (
-            self._chosen(),
-            "could be a heading or a weight's row: mend a row, or else give --skip-lines N",
-        )
-        if self._guessing and self._start and not self.named and self._could_be_a_row(column):
-            raise TableError(self._above[self._start - 1] + 1, f"{problem}, the lines above the data")
-        if self._guessing and not self.header and self._could_be_a_header(column):
-            raise TableError(self.skip + 1, f"{problem}, the lines above the data")
-        return Layout(self.delimiter, self.skip, self.width, column)
+        column, doubt = self._chosen(), "could be a heading or a weight's row: give --skip-lines N, the lines above"
+        if self._options.skip_lines is None and not self.named:
+            if self._start and self._could_be_a_row(column):
+                raise TableError(self._above[self._start - 1] + 1, f"{doubt} the first weight, or mend the row")
+            if not self.header and self._could_be_a_header(column):
+                raise TableError(self.skip + 1, f"{doubt} the first weight")
+        return column
 
 
-def candidates(
-    data: bytes, delimiter: str | None, column: str | None, decimal: str | None, skip_lines: int | None
-) -> list[Sample]:
-    """The readings that nothing in the file or the options rules out. There is at least one."""
-    if declared := delimiter or ((hint := re.match(rb'"?sep=(.)"?\r?\n', data)) and hint[1].decode()):  # Excel's hint
-        return [Sample(data, declared, column, skip_lines)]
-    *split, whole = (Sample(data, one, column, skip_lines) for one in "\t;|, " + NO_DELIMITER)
-    split = [one for one in split if one.width > 1 and not one.ends_in_delimiters()]
-    found = [one for one in split if one.plausible and (one.delimiter, decimal) != (",", ",")]
-    if whole.named and not decimal and (counted := [one for one in found if one.counts(0) and one.body[1:]]):
-        return [*counted, whole]  # 0,5 and 1,2 may be a row's number and its weight
-    if whole.plausible and (whole.named or not found):
-        found.append(whole)
-    found = [one for one in found if one.named] or found or [one for one in split if one.body][:1] or [whole]
-    headed = [one.skip for one in found if one.header]  # a line that one reading explains, and another only skips
-    return [one for one in found if one.header or not any(skip <= one.skip for skip in headed)]
+def layouts(data: bytes, options: Options) -> list[Layout]:
+    """One for each delimiter that makes a table. Those that name the weights win, and then the fewest titles."""
+    if given := options.delimiter or ((hint := re.match(rb'"?sep=(.)"?\r?\n', data)) and hint[1].decode()):  # Excel's
+        return [Layout(data, given, options)]
+    *split, whole = (Layout(data, delimiter, options) for delimiter in "\t;|, " + NO_DELIMITER)
+    if all(any(cell.endswith(tuple(",;|")) for cell in row) for row in split[-1].body):
+        split.pop()  # the spaces only follow another delimiter
+    split = [one for one in split if one.width > 1 and one.body]
+    if whole.is_table and options.decimal == ",":
+        return [whole]
+    tables = [one for one in split if one.is_table or one.named]
+    tables += [whole] if whole.is_table and (whole.named or options.column in (None, "1")) else []
+    tables = [one for one in tables if one.named] or tables
+    return [one for one in tables if one.titles == min(other.titles for other in tables)] or split[:1] or [whole]

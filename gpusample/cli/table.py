@@ -3,44 +3,46 @@
 import array
 import csv
 import io
+import itertools
+import json
 import re
 import warnings
 from collections.abc import Sequence
 
 import numpy as np
 
-from .layout import NO_DELIMITER, NUMBER, Layout, Sample, TableError, candidates, reader
+from .layout import NO_DELIMITER, NUMBER, Layout, Options, TableError, layouts, reader
 
 _TOTAL = re.compile(r"(grand )?(totals?|sum|summe|gesamt)\s*:?", re.IGNORECASE)
 
 
-def _swallows_rows(row: list[str], layout: Layout) -> bool:
-    """Whether each line of a row that has several would be a row itself, but for a pair of stray quotes."""
-    lines = [line.split(layout.delimiter) for line in layout.delimiter.join(row).split("\n")]
-    return all(len(cells) == layout.width and NUMBER.fullmatch(cells[layout.column]) for cells in lines)
-
-
-def _cells(data: bytes, layout: Layout) -> tuple[list[str], Sequence[int]]:
+def _cells(data: bytes, layout: Layout, column: int, count: int | None) -> tuple[list[str], Sequence[int]]:
     """The column's cells, and the line of each."""
     rows, cells, lines = reader(data, layout.delimiter, layout.skip, strict=True), [], array.array("q")
     line, blank = layout.skip + 1, 0
+
+    def is_row(text: str) -> bool:
+        return len(split := text.split(layout.delimiter)) == layout.width and bool(NUMBER.fullmatch(split[column]))
+
     try:
-        for row in rows:
+        for row in itertools.islice(rows, count):
             end = layout.skip + rows.line_num
             if row != [""] and not any(map(str.strip, row)):  # a lone "" is how writers mark a missing value
                 blank = blank or line
-            elif blank or (len(row) == layout.width and not row[layout.column]):
+            elif blank or (len(row) == layout.width and not row[column]):
                 raise TableError(blank or line, "the weight is missing")
             elif len(row) != layout.width:
                 raise TableError(line, f"has {len(row)} columns, not {layout.width}")
-            elif end > line and ("\n" in row[layout.column] or _swallows_rows(row, layout)):
+            elif end > line and ("\n" in row[column] or all(map(is_row, layout.delimiter.join(row).split("\n")))):
                 raise TableError(line, f"has a quote that is closed only on line {end}, and would swallow those rows")
             else:
-                cells.append(row[layout.column])
+                cells.append(row[column])
                 lines.append(line)
             line = end + 1
     except csv.Error as error:
         raise TableError(line, f"has a stray or open quote ({error})") from None
+    if count not in (None, len(cells)):
+        raise TableError(blank or line, f"the weights end after {len(cells)} rows, but --rows is {count}")
     return cells, lines
 
 
@@ -61,10 +63,10 @@ def _number(cell: str) -> float:
         return np.nan
 
 
-def _carefully(data: bytes, layout: Layout, decimal: str | None) -> np.ndarray:
-    cells, lines = _cells(data.rstrip(b" \r\n"), layout)
-    text = re.sub(r"(?<=\d)[\xa0\u202f](?=\d{3}(?!\d))", "", "\n".join(cells))  # French spreadsheets' thousands
-    if not (mark := decimal or _decimal_mark(text, layout.delimiter)):
+def _carefully(data: bytes, layout: Layout, column: int, options: Options) -> np.ndarray:
+    cells, lines = _cells(data, layout, column, options.rows)
+    text = re.sub(r"(?<=\d)[\xa0\u202f\ufffd](?=\d{3}(?!\d))", "", "\n".join(cells))  # French spreadsheets' thousands
+    if not (mark := options.decimal or _decimal_mark(text, layout.delimiter)):
         row = text.count("\n", 0, text.index("," if "," in text else "."))
         both = "," in text and "." in text
         doubt = "has a comma, while other weights have a point" if both else "could have decimals or thousands"
@@ -79,59 +81,57 @@ def _carefully(data: bytes, layout: Layout, decimal: str | None) -> np.ndarray:
     return values
 
 
-def _quickly(data: bytes, layout: Layout, path: str | None) -> np.ndarray | None:
+def _quickly(data: bytes, layout: Layout, column: int, path: str | None) -> np.ndarray | None:
     """The same values, if every line is a row with a plain number."""
-    kinds = [(f"c{i}", "f8" if i == layout.column else "S1") for i in range(layout.width)]
+    kinds = [(f"c{i}", "f8" if i == column else "S1") for i in range(layout.width)]
     try:
         with warnings.catch_warnings(action="ignore"):
             values = np.loadtxt(
                 path or io.BytesIO(data), kinds, comments=None, delimiter=layout.delimiter, skiprows=layout.skip,
                 encoding="latin-1", quotechar='"', ndmin=1,
-            )[f"c{layout.column}"]  # fmt: skip
+            )[f"c{column}"]  # fmt: skip
     except (ValueError, OSError):
         return None
-    end = len(data) - len(tail := data[-4096:]) + len(tail.rstrip())
-    parts = np.array_split(np.frombuffer(data, np.uint8, end), 1 + end // 2**18)  # each stays in the cache
-    lines = 1 + sum(np.count_nonzero(part == ord("\n")) for part in parts)
-    if len(values) != lines - layout.skip or not (values.min() >= 0 and values.max() < np.inf):
-        return None
-    return values if len(values) > 1 else values.copy()  # whose stride would pass for contiguous
+    whole = len(values) == data.count(b"\n") + 1 - layout.skip
+    return values.copy() if whole and values.min() >= 0 and values.max() < np.inf else None
 
 
-def _refuse_a_total(data: bytes, layout: Layout, values: np.ndarray) -> None:
+def _refuse_a_total(data: bytes, layout: Layout, column: int, values: np.ndarray) -> None:
     """A last row that is called so; or that sums up the others and has no name, or pandas' "All"."""
     end = len(data) - len(tail := data[-4096:]) + len(tail.rstrip(b" \t\r\n,;|"))
     last: list[str] = next(reader(data[data.rfind(b"\n", 0, end) + 1 :], layout.delimiter), [])
-    names = [cell.strip() for i, cell in enumerate(last) if i != layout.column]
-    rest = values[:-1].sum()
-    summaries = {"": [rest], "All": [rest, rest / max(len(values) - 1, 1)]}.get(names[0] if names else "item", [])
-    if (len(values) > 2 and np.isclose(values[-1], summaries, 1e-4, 0).any()) or any(map(_TOTAL.fullmatch, names)):
-        problem = "looks like a total, which would become an item: remove it, or if it is one, rename it"
+    names, rest = [cell.strip() for i, cell in enumerate(last) if i != column], len(values) - 1
+    summaries = values[:-1].sum() / np.array({"": [1], "All": [1, rest or 1]}.get(names[0] if names else "item", []))
+    if (rest > 1 and np.isclose(values[-1], summaries, 1e-4, 0).any()) or any(map(_TOTAL.fullmatch, names)):
+        problem = f"looks like a total: give --rows {rest} to leave it out, or --rows {rest + 1} if it is an item"
         raise TableError(data.count(b"\n", 0, end) + 1, problem)
 
 
-def _read(data: bytes, sample: Sample, decimal: str | None, path: str | None) -> np.ndarray:
-    layout = sample.layout()
-    mark = decimal or _decimal_mark("\n".join(row[layout.column] for row in sample.body), layout.delimiter)
-    if mark != "." or (values := _quickly(data, layout, path)) is None:
-        values = _carefully(data, layout, decimal)
-    _refuse_a_total(data, layout, values)
+def _read(data: bytes, layout: Layout, options: Options, path: str | None) -> np.ndarray:
+    column = layout.column()
+    mark = options.decimal or _decimal_mark("\n".join(row[column] for row in layout.body), layout.delimiter)
+    if options.rows or mark != "." or (values := _quickly(data, layout, column, path)) is None:
+        values = _carefully(data, layout, column, options)
+    if not options.rows:
+        _refuse_a_total(data, layout, column, values)
     return values
 
 
-def read_column(
-    data: bytes, path: str | None, delimiter: str | None, column: str | None, decimal: str | None, skip: int | None
-) -> np.ndarray:
-    """The weights in a table of UTF-8 text. `path`, if given, is a file of the same bytes, which NumPy reads faster."""
-    if not data or data.isspace():
+def read_column(raw: bytes, path: str | None, options: Options) -> np.ndarray:
+    """`path`, if given, is a file of the same bytes, which NumPy reads faster."""
+    text = raw.decode(encoding := json.detect_encoding(raw), "replace")  # digits are alike in all 8-bit encodings
+    path = path if encoding == "utf-8" else None
+    data = text.rstrip(" \r\n\x1a").replace("\r\n", "\n").replace("\r", "\n").encode()
+    if not data.strip():
         raise ValueError("the file is empty")
-    first, *others = samples = candidates(data, delimiter, column, decimal, skip)
+    first, *others = found = layouts(data, options)
     try:
-        values = _read(data, first, decimal, path)
-        if all(np.array_equal(values, _read(data, other, decimal, path)) for other in others):
+        values = _read(data, first, options, path)
+        if all(np.array_equal(values, _read(data, other, options, path)) for other in others):
             return values
     except ValueError:
         if not others:
             raise
-    names = " or ".join(repr(one.delimiter).replace(repr(NO_DELIMITER), "none") for one in samples)
-    raise ValueError(f"can be split at {names}, with different results: give --delimiter")
+    names = " or ".join(repr(one.delimiter).replace(repr(NO_DELIMITER), "none") for one in found)
+    hint = ", or --decimal , if 0,5 is one number" if found[-1].width == 1 else ""
+    raise ValueError(f"can be split at {names}, with different results: give --delimiter{hint}")

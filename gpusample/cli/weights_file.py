@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..basics.text import as_utf8
-from .layout import NO_DELIMITER, TableError
+from .layout import NO_DELIMITER, Options, TableError
 from .table import read_column
 
 _DELIMITERS = {"tab": "\t", "\\t": "\t", "space": " ", "none": NO_DELIMITER}
@@ -48,6 +47,7 @@ def read_weights(
     decimal: str | None = None,
     skip_lines: int | None = None,
     delimiter: str | None = None,
+    rows: int | None = None,
 ) -> Any:
     """The file's contents say what it is, so a pipe or a wrong suffix does no harm to text."""
     with open(path, "rb") as file:
@@ -61,11 +61,13 @@ def read_weights(
         if regular := Path(path).is_file():
             file.seek(0)
         raw = file.read() if regular else start + file.read()
-    data, delimiter = as_utf8(raw, path, warn=False), delimiter and _DELIMITERS.get(delimiter, delimiter)
+    delimiter = delimiter and _DELIMITERS.get(delimiter, delimiter)
     if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n'):
         raise ValueError(f"--delimiter must be one character, tab, space or none, got {delimiter!r}")
+    if rows == 0:
+        raise ValueError("--rows must be at least 1")
     try:
-        same = str(Path(path).absolute()) if regular and data is raw else None
-        return read_column(data, same, delimiter, column, decimal, skip_lines)
+        options = Options(column, decimal, skip_lines, delimiter, rows)
+        return read_column(raw, str(Path(path).absolute()) if regular else None, options)
     except (ValueError, csv.Error) as error:
         raise ValueError(f"{path}{', ' if isinstance(error, TableError) else ': '}{error}") from None

@@ -2,12 +2,25 @@
 
 import json
 import os
+import warnings
 from typing import Any
 
 import fsspec
 import numpy as np
 
-from ..basics.text import as_utf8
+
+def _as_utf8(raw: bytes, path: str) -> bytes:
+    """With a line feed at each line's end. Windows-1252 is a guess, so it comes with a warning."""
+    try:
+        text = raw.decode(json.detect_encoding(raw))
+    except UnicodeDecodeError as error:
+        line, text = raw.count(b"\n", 0, error.start) + 1, raw.decode("cp1252", "replace")
+        if "\ufffd" in text or not raw.decode(errors="ignore").isascii():
+            raise ValueError(f"{path}, line {line}: is not valid UTF-8; save the file as UTF-8") from None
+        warnings.warn(f"{path}, line {line}: is not UTF-8, and is read as Windows-1252", stacklevel=2)
+    if (zero := text.find("\0")) >= 0:
+        raise ValueError(f"{path}, line {text.count(chr(10), 0, zero) + 1}: has a zero byte, so this is not text")
+    return (text if "\n" in text else text.replace("\r", "\n")).removesuffix("\x1a").encode()
 
 
 def _read(path: str) -> bytes:
@@ -27,7 +40,7 @@ def _read(path: str) -> bytes:
 
 
 def read_json(path: str) -> Any:
-    data = as_utf8(_read(path), path)
+    data = _as_utf8(_read(path), path)
     if not data.strip():
         raise ValueError(f"{path}: the file is empty")
     try:
@@ -57,7 +70,7 @@ class Lines:
 
     def __init__(self, path: str) -> None:
         self._path, self._stamp, raw = path, _stamp(path), _read(path)
-        data = as_utf8(raw, path)
+        data = _as_utf8(raw, path)
         codes = np.frombuffer(data, np.uint8)
         bounds = np.concatenate(([0], np.flatnonzero(codes[:-1] == 10) + 1, [len(data)]))
         doubtful = np.flatnonzero(_MAY_BE_BLANK.take(codes.take(bounds[:-1]))) if data else [0]
