@@ -3,7 +3,8 @@ OUT ?= results
 DEVICE ?= cuda
 BIN := .venv/bin
 FLOORS := .venv/floors/bin
-OLDER_TRANSFORMERS ?= 4.57.6 5.0.0 5.24.1
+OLDEST_TRAINERS := accelerate==1.6.0 lightning==2.5.1 torchdata==0.11.0 transformers==4.57.1
+OLDER_TRANSFORMERS ?= 5.0.0 5.24.1
 
 .PHONY: demo test test-slow release-check test-older test-floors lint docs bench gpu-check
 
@@ -24,8 +25,11 @@ release-check: .venv/.test test-older test-floors
 test-older:
 	$(PYTHON) -m venv .venv/older
 	.venv/older/bin/pip install -q torch==2.13.0
+	.venv/older/bin/pip install -q torch==2.13.0 numba pytest pytest-timeout $(OLDEST_TRAINERS)
+	.venv/older/bin/python -m pytest -q tests/test_lightning.py tests/test_transformers.py tests/test_versions.py
+	.venv/older/bin/python -m pytest -q tests/test_trainers.py -k "killed_twice and (lightning or accelerate)" -m "not release"
 	set -e; for version in $(OLDER_TRANSFORMERS); do \
-	    .venv/older/bin/pip install -q torch==2.13.0 numba accelerate pytest pytest-timeout transformers==$$version; \
+	    .venv/older/bin/pip install -q --upgrade torch==2.13.0 accelerate transformers==$$version; \
 	    .venv/older/bin/python -m pytest -q tests/test_transformers.py; \
 	done
 

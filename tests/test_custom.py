@@ -224,6 +224,28 @@ def test_an_index_outside_the_dataset_is_refused_before_its_epochs_first_batch(l
         next(iter(loader))
 
 
+@pytest.mark.parametrize(("last", "message"), [(5, "outside the dataset"), (-1, "index -1"), (True, "gave True")])
+@pytest.mark.parametrize("kind", [list, tuple])
+def test_a_batch_gets_the_same_checks_as_a_list_and_as_a_tuple(kind, last, message):
+    with pytest.raises((IndexError, TypeError), match=message):
+        next(iter(gs.DataLoader(range(5), batch_sampler=gs.CustomSampler([kind((0, 1)), kind((2, last))]))))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_tuple_is_a_key_unless_it_is_given_as_a_batch():
+    class Scaled:
+        __len__, __getitem__ = lambda _: 2, lambda _, key: key[0] * key[1]
+
+    assert next(iter(gs.DataLoader(Scaled(), 2, sampler=gs.CustomSampler([(1, 224), (1, -1)])))).tolist() == [224, -1]
+
+
+@pytest.mark.parametrize("loader", [gs.DataLoader, data.DataLoader])
+@pytest.mark.parametrize("options", [{}, {"epoch_size": 3}])
+def test_batches_that_are_batched_again_get_a_warning(loader, options):
+    with pytest.warns(UserWarning, match="batched again"):
+        list(loader(torch.arange(4), 2, sampler=gs.CustomSampler([[0, 1], [2, 3]], **options)))
+
+
 def test_indices_given_as_a_batch_sampler_are_refused():
     with pytest.raises(TypeError, match="pass it as sampler="):
         list(gs.DataLoader(range(5), batch_sampler=gs.CustomSampler([1, 2])))

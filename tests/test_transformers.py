@@ -216,12 +216,6 @@ def test_deepspeeds_tensor_parallel_ranks_are_known_before_its_mesh_is_made():
     assert data_parallel(accelerator) == (2, 4)
 
 
-def test_a_release_that_is_too_old_is_named(tmp_path, monkeypatch):
-    monkeypatch.setattr(integration.transformers, "__version__", "4.40.2")
-    with pytest.warns(UserWarning, match="Transformers 4.40.2"):
-        train(tmp_path, max_steps=1)
-
-
 DOCUMENTS = [torch.randint(1, 50, (n,), generator=torch.Generator().manual_seed(n)) for n in (9, 3, 14, 5, 2, 7, 30, 4)]
 
 

@@ -10,7 +10,8 @@ from ..samplers.base import Sampler
 
 def stride(start: int | None, step: int | None) -> Stride:
     """What is not given is this process's rank, or the world size, now."""
-    rank, world = Ranks(None, None).resolve(iterating=True) if start is None or step is None else (0, 1)
+    (ranks := Ranks(None, None)).arguments = "start= and step="
+    rank, world = ranks.resolve(iterating=True) if start is None or step is None else (0, 1)
     start, step = rank if start is None else start, world if step is None else step
     return Stride(checks.integer("start", start), checks.integer("step", step, 1, checks.MAX_RANKS))
 

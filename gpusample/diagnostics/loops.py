@@ -2,6 +2,7 @@
 
 import linecache
 import re
+import sys
 import weakref
 from typing import Any, cast
 
@@ -19,7 +20,7 @@ from . import lanes, trainers
 
 _ABANDONED = (
     "this gpusample sampler starts from the same place for the third time, because no iteration ran to its end. "
-    "To see new samples call set_epoch before each iteration, or pass epoch_size and finish each epoch"
+    "To see new samples, keep one iterator, or call set_epoch with a new number before each iteration"
 )
 _PEEKED = (
     "next(iter(...)) has shown the batch at the same place of this gpusample sampler for the third time. It never "
@@ -51,7 +52,7 @@ _BATCHED_AGAIN = (
 )
 _CYCLED = (
     "itertools.cycle stores the first pass of this gpusample sampler and replays it, so the order never changes, the "
-    "state stops, and after a resume only the rest of one epoch is ever seen. Give the sampler endless=True instead"
+    "state stops, and after a resume only the rest of one epoch is ever seen. Use an endless sampler instead"
 )
 _OTHER_READER = (
     "something other than this gpusample loader is reading its sampler, perhaps ahead of training, so a resume from "
@@ -114,7 +115,9 @@ class Watch(Observer):
     def beginning(self, schedule: Schedule, before: Track, cursor: Cursor) -> None:
         shard = cursor.shard
         self._snapshots = callers.frame_of("_StatefulMultiProcessingDataLoaderIter.") is not None
-        if shard.order.yields == "batches" and (cursor.batching or callers.frame_of(*_BATCHERS)):
+        if "torchdata" in sys.modules and callers.frame_of("_Stateful", "StatefulDataLoader."):
+            trainers.check_version("torchdata")
+        if shard.order.gives_batches() and (cursor.batching or callers.frame_of(*_BATCHERS)):
             self.warn(_BATCHED_AGAIN)
         if shard.world > 1 or schedule.presharded.step > 1:
             self.warn(trainers.sharded_draw(schedule))

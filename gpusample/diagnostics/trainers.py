@@ -1,8 +1,11 @@
 """What a trainer gets wrong without its integration, as the call stack shows. Each raises, or returns a warning."""
 
+import functools
 import sys
 from collections.abc import Iterator
 from typing import Any
+
+from torch.torch_version import TorchVersion
 
 from ..basics import callers
 from ..reading.schedule import Schedule
@@ -16,9 +19,23 @@ _MODEL_PARALLEL = "this gpusample sampler would give different rows to ranks tha
 _EACH_RANK_SHARDS = ("BatchSamplerShard.", "_DatasetSamplerWrapper.")
 
 
+# The oldest versions that `make release-check` tests.
+OLDEST = {"accelerate": "1.6.0", "lightning": "2.5.1", "torchdata": "0.11.0", "transformers": "4.57.1"}
+
+
+@functools.cache
+def check_version(package: str) -> None:
+    """Warns once in a process. Lightning has several names."""
+    version = getattr(sys.modules.get(package), "__version__", None)
+    oldest = OLDEST.get("lightning" if "lightning" in package else package)
+    if version and oldest and TorchVersion(version) < oldest:
+        callers.warn(f"gpusample: {package} {version} may shard or resume wrongly, unnoticed. Use {oldest} or later")
+
+
 def model_parallel_size(state: dict[str, Any]) -> int:
     """How many neighbouring ranks read the same rows, by the attributes of Accelerate's state."""
-    mesh = state.get("ds_device_mesh") or state.get("device_mesh")
+    older = getattr(state.get("torch_tp_plugin"), "torch_device_mesh", None)
+    mesh = state.get("ds_device_mesh") or state.get("device_mesh") or older
     sizes = dict(zip(mesh.mesh_dim_names, mesh.shape, strict=True)) if mesh else {}
     return sizes.get("tp", 1) * sizes.get("cp", 1)
 
@@ -76,6 +93,14 @@ def lost_sample_seeds() -> str | None:
     return None
 
 
+def check_prepare() -> None:
+    if "accelerate" in sys.modules and callers.frame_of("Accelerator.prepare"):
+        callers.warn(
+            "accelerator.prepare does nothing to a gpusample TensorLoader: its batches are not moved, and it is left "
+            f"out of save_state and gather_for_metrics. {_WITH_ACCELERATE}"
+        )
+
+
 def refuse_read_ahead() -> None:
     if callers.frame_of("_PrefetchDataFetcher."):
         raise RuntimeError(
@@ -115,7 +140,7 @@ def _grown_batches(schedule: Schedule, loop: Any, loader: Any) -> str | None:
 def _fault_of_a_fit(schedule: Schedule, epoch: int, loop: Any, loader: Any) -> str | None:
     if schedule.order.random and cycles(loop._combined_loader, loader) > 1:
         return "Lightning cycles the shorter of its training loaders, and would give it the same order in each cycle"
-    if not getattr(loop, "is_resuming", loop.restarting):
+    if not getattr(loop, "_loaded_from_state_dict", loop.restarting):
         return None
     batches, cursor = loop.epoch_loop.batch_progress, schedule.progress.now().cursor
     if batches.current.processed and not batches.is_last_batch and not schedule.loaded:
@@ -139,6 +164,7 @@ def under_lightning(schedule: Schedule, epoch: int, integrated: bool) -> Iterato
     if not (frame and frame.f_back and (trainer := frame.f_back.f_locals.get("trainer"))):
         return
     loader = frame.f_locals["dataloader"]
+    check_version(frame.f_globals["__name__"].partition(".")[0])
     if trainer.training:
         yield _grown_batches(schedule, trainer.fit_loop, loader)
     if integrated:

@@ -32,7 +32,8 @@ class _Reproducible:
                 generator.manual_seed(int(torch.randint(2**62, (), device="cpu")))
 
     def __iter__(self) -> Iterator[Any]:
-        return itertools.islice(self.batch_sampler, len(self))  # a trainer takes no more
+        batches = itertools.islice(self.batch_sampler, len(self))  # a trainer takes no more
+        return (list(batch) if type(batch) is tuple else batch for batch in batches)
 
 
 class TrainersOrder:

@@ -9,7 +9,7 @@ from accelerate import Accelerator
 from accelerate.utils import gather_object, recursively_apply, send_to_device
 
 from ..diagnostics.loops import watch_of
-from ..diagnostics.trainers import model_parallel_size
+from ..diagnostics.trainers import check_version, model_parallel_size
 from ..loaders.data import DataLoader
 from ..loaders.tensor import TensorLoader
 from ..reading.schedule import schedule_of
@@ -28,6 +28,7 @@ class Step(NamedTuple):
 
 def data_parallel(accelerator: Accelerator) -> tuple[int, int]:
     """The rank and the number of ranks, among those that read different rows."""
+    check_version("accelerate")
     deepspeed = getattr(accelerator.deepspeed_plugin, "deepspeed_config", {})  # whose mesh is made only with the model
     together = deepspeed.get("tensor_parallel", {}).get("autotp_size") or model_parallel_size(vars(accelerator.state))
     return accelerator.process_index // together, accelerator.num_processes // together

@@ -197,6 +197,7 @@ def setup_loader(fabric: Any, loader: DataLoader[Any] | TensorLoader) -> PlacedL
         >>> [batch.tolist() for batch in loader]
         [[0, 1], [2, 3]]
     """
+    trainers.check_version(type(fabric).__module__.partition(".")[0])
     placed = PlacedLoader(loader, fabric.to_device)
     _adopt(schedule_of(loader), fabric.strategy)
     return placed

@@ -10,6 +10,7 @@ from torch.utils.data import IterableDataset
 from transformers.trainer_callback import ExportableState
 
 from ..basics import callers
+from ..diagnostics.trainers import check_version
 from ..loaders.data import DataLoader
 from ..loaders.packed import PackedDataset
 from ..reading.schedule import Schedule, schedule_of
@@ -20,8 +21,6 @@ from ._trainers_order import TrainersOrder
 from .accelerate import data_parallel, split_batch
 
 __all__ = ["Trainer", "TrainerMixin"]
-
-OLDEST = (4, 57)
 
 _LOADER_SETTINGS = (
     "collate_fn",
@@ -143,8 +142,7 @@ class TrainerMixin:
             raise TypeError(f"gpusample's TrainerMixin would do nothing in {cls.__name__}: make it the first base")
 
     def __init__(self, *args: Any, train_sampler: Sampler | None = None, **kwargs: Any) -> None:
-        if tuple(map(int, transformers.__version__.split(".")[:2])) < OLDEST:
-            callers.warn(f"gpusample may not resume exactly with Transformers {transformers.__version__}: use 4.57 on")
+        check_version("transformers")
         super().__init__(*args, **kwargs)
         self.train_sampler = train_sampler
         self.add_callback(GpusampleState())  # type: ignore[attr-defined]

@@ -98,7 +98,7 @@ class SizeCheck:
 
     _seen: tuple[int, int] | None = None
 
-    def __call__(self, source: Any, dataset: Any) -> None:
+    def __call__(self, source: Any, dataset: Any, batches: bool = False) -> None:
         expected = (order := schedule_of(source).order).dataset_size
         refuse_unsuited(order, dataset)
         try:
@@ -106,7 +106,7 @@ class SizeCheck:
         except (TypeError, NotImplementedError):
             return
         if not isinstance(dataset, Mapping):  # whose keys may be any numbers
-            order.confine(size)
+            order.confine(size, batches)
         if expected is not None and expected != size and self._seen != (expected, size):
             self._seen = expected, size
             harm = f"the last {size - expected} are never drawn" if expected < size else "it will draw outside it"

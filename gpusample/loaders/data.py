@@ -11,7 +11,7 @@ from ..diagnostics import loops, trainers
 from ..reading.reader import Reader
 from ..reading.schedule import sampler_of, schedule_of
 from ..reading.state import State
-from ..samplers.attributes import Ignored, argument
+from ..samplers.attributes import Fixed, Ignored, Setting, argument
 from ..samplers.base import Sampler, SharesState
 from . import seeding
 from .arguments import SamplerArguments, SizeCheck, checked_batches, checked_sampler, choose_batches, choose_sampler
@@ -28,6 +28,14 @@ def _as_batch(item: Any) -> Any:
     if not isinstance(item, list | tuple):
         raise TypeError(f"batch_sampler must give batches, and gave {item!r:.60}: pass it as sampler= instead")
     return item
+
+
+def _of_batches(name: str) -> Setting:
+    """As in torch, a loader that was given a batch sampler has no batch size of its own."""
+    return Fixed(
+        f"Assign loader.batch_sampler.{name}",
+        lambda self: vars(self)[name] if vars(self)["batch_size"] is None else getattr(self.batch_sampler, name),
+    )
 
 
 class DataLoader(SharesState, torch.utils.data.DataLoader[Item]):
@@ -71,6 +79,7 @@ class DataLoader(SharesState, torch.utils.data.DataLoader[Item]):
     """
 
     shuffle, seed_samples = argument("shuffle"), argument("seed_samples")
+    batch_size, drop_last = _of_batches("batch_size"), _of_batches("drop_last")
     epoch, seed, rank, num_replicas, pad = (Ignored("Its sampler has that") for _ in range(5))
 
     def __init__(
@@ -134,7 +143,10 @@ class DataLoader(SharesState, torch.utils.data.DataLoader[Item]):
         loops.watch_of(self._source).seeds_samples |= self.seed_samples
         if batch_sampler is not None:
             vars(self)["sampler"] = sampler_of(self._source)  # where trainers learn that the loader shards itself
-        self._check_size(self._source, dataset)
+        self._check()
+
+    def _check(self) -> None:
+        self._check_size(self._source, self.dataset, self.batch_sampler is sampler_of(self._source))
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("batch_size", "drop_last") and "_source" in self.__dict__:
@@ -188,5 +200,5 @@ class DataLoader(SharesState, torch.utils.data.DataLoader[Item]):
             return self._recorded()
         if isinstance(self._source, torch.utils.data.BatchSampler):
             checked_sampler(self._source.sampler)  # which may have been assigned since
-        self._check_size(self._source, self.dataset)
+        self._check()
         return Delivery(self._source, self._supply, self)

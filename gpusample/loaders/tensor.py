@@ -8,6 +8,7 @@ import torch
 from torch.utils.data import Subset, TensorDataset
 
 from ..basics import memory
+from ..diagnostics import trainers
 from ..reading.reader import Reader
 from ..samplers.attributes import Fixed, Ignored, Setting
 from ..samplers.base import SharesState
@@ -150,6 +151,12 @@ class TensorLoader(SharesState):
         if order.bound > len(first):
             raise ValueError(f"sampler draws from {order.bound} items, but the tensors have {len(first)} rows")
         self._check_size(self._source, first)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """`isinstance` asks for it, and that is all that `accelerator.prepare` does with an unknown loader."""
+        trainers.check_prepare()
+        return type(self)
 
     def __len__(self) -> int:
         return len(self._source)

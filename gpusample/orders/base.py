@@ -84,10 +84,17 @@ class Order(ABC):
         for part in self.parts:
             part.hold(seed, epoch)
 
-    def confine(self, size: int) -> None:
-        """Raise, now or when it is reached, at an index that a user gave and that a dataset of this size lacks."""
+    def confine(self, size: int, batches: bool = False) -> None:
+        """Raise, now or when it is reached, at an index that a user gave and that a dataset of this size lacks.
+
+        `batches` says that the loader takes each item for a batch.
+        """
         for part in self.parts:
-            part.confine(size)
+            part.confine(size, batches)
+
+    def gives_batches(self) -> bool:
+        """Whether the items of the epoch that is held are lists of indices."""
+        return self.yields == "batches" or (self.numbered and any(part.gives_batches() for part in self.parts))
 
     def description_at(self, seed: int, epoch: int, position: int) -> str:
         """What a state says of the order, at a position inside an epoch."""

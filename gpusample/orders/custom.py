@@ -69,6 +69,7 @@ class CustomOrder(NumberedOrder):
     """Lists its source once for each epoch. `seed` serves to learn the length of one that has no len()."""
 
     _limit = checks.MAX_ITEMS  # the size of the dataset, once a loader has said it
+    _batches = False  # whether that loader takes each item for a batch
     _running: tuple[tuple[int, int], Listing] | None = None  # is never listed again while it may be being read
 
     def __init__(self, source: Any, seed: int) -> None:
@@ -130,15 +131,18 @@ class CustomOrder(NumberedOrder):
     def hold(self, seed: int, epoch: int) -> None:
         self._running = (seed, epoch), self.listing(seed, epoch)
 
-    def confine(self, size: int) -> None:
-        self._limit = size
+    def confine(self, size: int, batches: bool = False) -> None:
+        self._limit, self._batches = size, batches
+
+    def gives_batches(self) -> bool:
+        return self._running is not None and self._running[1].has_batches
 
     def decode(self, numbers: np.ndarray, seed: int, epoch: int, lookup: Lookup) -> Iterable[Any]:
         items = []
         for run in np.split(numbers, np.flatnonzero(np.diff(numbers // max(self.length, 1))) + 1):
             if len(run):
                 listing = self.listing(seed, (epoch + int(run[0]) // self.length) & MASK64)
-                refuse_index(listing.highest, self._limit)
+                refuse_index(max(listing.highest, listing.of_batches.highest if self._batches else -1), self._limit)
                 items += listing.pick(run % self.length)
         return items
 

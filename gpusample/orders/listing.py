@@ -1,5 +1,6 @@
 """What a user's source gave for one epoch, kept compactly."""
 
+import functools
 import hashlib
 import itertools
 import numbers
@@ -41,7 +42,8 @@ def _items(given: Iterable[Any], length: int | None) -> list[Any]:
     items, count = [], 0
     for item in map(_plain, given):
         items.append(item)
-        if (count := count + (len(item) or 1 if isinstance(item, list) else 1)) > MOST_UNSIZED:
+        size = len(item) if isinstance(item, list) else len(item) // 4 if type(item) is tuple else 1  # or it is a key
+        if (count := count + (size or 1)) > MOST_UNSIZED:
             raise ValueError(
                 f"source has no len() and has given over {MOST_UNSIZED:,} indices, so it seems endless. Let it give "
                 "one epoch, and pass endless=True if you want them end to end. If it is finite, give it a len()"
@@ -84,6 +86,15 @@ class Listing:
             self._indices = np.array(flat, np.int64)
         except OverflowError:
             raise IndexError(f"source gave the index {max(flat, key=abs)}, which is outside any dataset") from None
+
+    @property
+    def has_batches(self) -> bool:
+        return self._ends is not None
+
+    @functools.cached_property
+    def of_batches(self) -> "Listing":
+        """The same with lists for its tuples, which a loader may take for batches or for keys."""
+        return Listing([list(key) if type(key) is tuple else key for key in self._keys or ()], self.count)
 
     def pick(self, positions: np.ndarray) -> list[Any]:
         if self._keys is not None:

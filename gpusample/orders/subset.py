@@ -26,7 +26,7 @@ def refuse_index(index: int, size: int) -> None:
 class _Given(Order):
     random = False
 
-    def confine(self, size: int) -> None:
+    def confine(self, size: int, batches: bool = False) -> None:
         refuse_index(self.bound - 1, size)
 
 

@@ -23,6 +23,7 @@ class Ranks:
     """The arguments, else `group`, else a trainer's ranks, else the default process group, else one process."""
 
     trainers: tuple[int, int] | None = None  # the data-parallel rank and size, once an integration has said them
+    arguments = "rank= and num_replicas="  # as its sampler calls them
     _origin: _Origin | None = None
 
     def __init__(self, rank: int | None, world: int | None, group: Any = None) -> None:
@@ -74,7 +75,7 @@ class Ranks:
             cause = f"num_replicas={world}" if world else f"rank={rank}" if rank else f"WORLD_SIZE={processes()}"
             raise RuntimeError(
                 f"got {cause} but there is no process group, so every rank would read the same samples: call "
-                "torch.distributed.init_process_group before iterating, or pass both rank= and num_replicas="
+                f"torch.distributed.init_process_group before iterating, or pass both {self.arguments}"
             )
         return checks.integer("rank", rank or 0, 0, (world or 1) - 1), world or 1
 

@@ -1,10 +1,23 @@
 """Attributes that torch's samplers read at each iteration. Assigning one here has its effect, or is refused."""
 
+import inspect
+import re
 from collections.abc import Callable
 from typing import Any
 
 from ..basics import callers
 from .iteration import Iterated
+
+
+def advice_for(instance: Any, advice: str) -> str:
+    """Leave out of "Make a new one with a= or b=" the arguments that the instance's class lacks."""
+    ours = next(kind for kind in type(instance).__mro__ if kind.__module__.startswith("gpusample."))
+
+    def narrowed(found: re.Match[str]) -> str:
+        names = [name for name in found[1].split(" or ") if name[:-1] in inspect.signature(ours).parameters]
+        return f"Make a new one with {' or '.join(names)}" if names else "No argument of this class changes that"
+
+    return re.sub(r"Make a new one with (\w+=( or \w+=)*)", narrowed, advice)
 
 
 class Setting:
@@ -22,8 +35,11 @@ class Setting:
         if self._read and is_built(instance):
             return self._read(instance)
         if self.name not in instance.__dict__:
-            raise AttributeError(f"this gpusample {type(instance).__name__} has no {self.name}. {self.__doc__}")
+            raise AttributeError(f"this gpusample {type(instance).__name__} has no {self.name}. {self._way(instance)}")
         return instance.__dict__[self.name]
+
+    def _way(self, instance: Any) -> str:
+        return advice_for(instance, self.__doc__ or "")
 
     def __set__(self, instance: Any, value: Any) -> None:
         if is_built(instance):
@@ -42,7 +58,7 @@ class Fixed(Setting):
         old, kind = getattr(instance, self.name, None), type(instance)
         if old is value or (isinstance(value, int) and isinstance(old, int) and old == value):
             return
-        message = f"assigning {self.name} would not change this gpusample {kind.__name__}. {self.__doc__}"
+        message = f"assigning {self.name} would not change this gpusample {kind.__name__}. {self._way(instance)}"
         if self._read or kind.__module__.startswith("gpusample."):
             raise AttributeError(message)
         if not issubclass(kind, Iterated) or kind.__iter__ is Iterated.__iter__:  # else its own __iter__ may read it
@@ -58,7 +74,8 @@ class Ignored(Setting):
 
     def _keep(self, instance: Any, value: Any) -> None:
         if (kind := type(instance)).__module__.startswith("gpusample."):
-            callers.warn(f"assigning {self.name} does not change this gpusample {kind.__name__}. {self.__doc__}")
+            way = self._way(instance)
+            callers.warn(f"assigning {self.name} does not change this gpusample {kind.__name__}. {way}")
         instance.__dict__[self.name] = value
 
 

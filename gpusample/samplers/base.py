@@ -21,7 +21,7 @@ from ..reading.plan import Point
 from ..reading.ranks import Ranks
 from ..reading.schedule import Schedule, Scheduled, schedule_of
 from ..reading.state import State
-from .attributes import Fixed, Ignored, Setting, argument, is_built
+from .attributes import Fixed, Ignored, Setting, advice_for, argument, is_built
 from .iteration import Iterated
 
 Documented = TypeVar("Documented", bound=Callable[..., Any])
@@ -147,8 +147,8 @@ class Sampler(Resumable, torch.utils.data.DistributedSampler[int]):
     )
     drop_last = _flag("drop_last", "Whether to cut the end of an epoch that the ranks do not divide.")
     pad = _flag("pad", "Whether to pad an epoch that the ranks do not divide.")
-    rank = argument("rank", lambda self: self._schedule.ranks.resolve()[0])
-    num_replicas = argument("num_replicas", lambda self: self._schedule.ranks.resolve()[1])
+    rank = Fixed("Make a new one with rank= or start=", lambda self: self._schedule.ranks.resolve()[0])
+    num_replicas = Fixed("Make a new one with num_replicas= or step=", lambda self: self._schedule.ranks.resolve()[1])
     num_samples = Fixed(
         "It is this rank's samples in a whole epoch. Make a new one with num_samples= or epoch_size=",
         lambda self: self._samples(),
@@ -159,7 +159,7 @@ class Sampler(Resumable, torch.utils.data.DistributedSampler[int]):
     )
     shuffle, replacement = argument("shuffle"), argument("replacement")
     generator = Fixed("A generator only gives the seed, at construction. Assign seed, or call set_epoch")
-    weights = Fixed("Make a new one with other weights")
+    weights = argument("weights")
     endless, epoch_size = Ignored("Make a new one with endless="), Ignored("Make a new one with epoch_size=")
 
     __class_getitem__ = classmethod(types.GenericAlias)  # type: ignore[var-annotated]
@@ -200,7 +200,7 @@ class Sampler(Resumable, torch.utils.data.DistributedSampler[int]):
     def __len__(self) -> int:
         count = self._schedule.outline(Point(0, 0)).count
         if count is None:
-            raise TypeError("an endless sampler has no len(): pass epoch_size instead for epochs of a fixed length")
+            raise TypeError(advice_for(self, "an endless sampler has no len(). Make a new one with epoch_size="))
         return count
 
     def __bool__(self) -> bool:

@@ -1,5 +1,9 @@
 """What torch's samplers let users assign or override has its effect here, or is refused with the way."""
 
+import inspect
+import re
+import warnings
+
 import pytest
 import torch
 
@@ -27,10 +31,29 @@ def test_what_is_fixed_is_refused_and_the_way_is_named(kind):
     sampler = EVERY[kind](seed=1)
     opposites = {"shuffle": not sampler.shuffle, "replacement": not getattr(sampler, "replacement", False)}
     for name, value in (FIXED | opposites).items():
-        with pytest.raises(AttributeError, match=f"assigning {name} .*(Make a new one|set_weights|Assign seed)"):
+        with pytest.raises(AttributeError, match=f"assigning {name} .*(Make a new one|set_weights|Assign seed|No arg)"):
             setattr(sampler, name, value)
     sampler.shuffle, sampler.rank = sampler.shuffle, 0
     assert list(sampler) == list(EVERY[kind](seed=1))
+
+
+@pytest.mark.parametrize("make", [*EVERY.values(), lambda seed: dinov3.InfiniteSampler(sample_count=9, seed=seed)])
+def test_advice_names_only_arguments_that_the_class_has(make):
+    sampler, named = make(seed=1), set()
+    for name in [*FIXED, "shuffle", "replacement", "endless", "epoch_size", "len"]:
+        with warnings.catch_warnings(action="error"):
+            try:
+                len(sampler) if name == "len" else setattr(sampler, name, 7)
+            except (AttributeError, TypeError, UserWarning) as error:
+                named |= set(re.findall(r"(\w+)=", str(error)))
+    assert named and named <= inspect.signature(type(sampler)).parameters.keys()
+
+
+def test_a_loader_shows_what_its_batch_sampler_was_given():
+    loader = gs.DataLoader(range(9), 2)
+    loader.batch_sampler.batch_size, loader.batch_sampler.drop_last = 4, True
+    assert (loader.batch_size, loader.drop_last, len(loader)) == (4, True, 2)
+    assert gs.DataLoader(range(9), batch_sampler=loader.batch_sampler).batch_size is None
 
 
 @pytest.mark.parametrize("kind", SAMPLERS)

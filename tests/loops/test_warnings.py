@@ -91,7 +91,7 @@ def test_itertools_cycle_warns_and_a_generator_of_that_name_does_not(stack):
             yield from loop
 
     assert len(take(cycle(shuffled(stack)), 30)) == 30
-    with one_warning("itertools.cycle.*endless=True"):
+    with one_warning("itertools.cycle.*an endless sampler"):
         itertools.cycle(shuffled(stack))
 
 
