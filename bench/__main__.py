@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from gpusample.compute.engines import FALLBACK_WARNING
+from gpusample_kernels import plain
 
 from . import batches, bulk, files, loading, packing, processes, report, steps, storage
 from .harness import CPU, Run
@@ -38,6 +39,7 @@ def main() -> None:
         parser.error("--device is cuda, but torch sees no CUDA device")
     warnings.filterwarnings("error", FALLBACK_WARNING)  # or the CPU's time would be recorded as the GPU's
     torch.set_num_threads(1)
+    plain.compiled()  # only the rows of fresh processes start on NumPy
     run = Run(arguments.quick or arguments.tiny, arguments.tiny, arguments.device)
     for name in arguments.only:
         if CPU in run.devices or name not in CPU_ONLY:

@@ -13,6 +13,8 @@ import pytest
 import torch
 from packaging.version import Version
 
+import gpusample_kernels.cpu  # noqa: F401  or NumPy would stand in for it in whichever tests came first
+
 HAS_GPU = torch.cuda.is_available()
 
 if not HAS_GPU:

@@ -11,7 +11,7 @@ from support import ROOT, python
 
 pytestmark = pytest.mark.slow
 
-SHUFFLE = "import gpusample; print(list(gpusample.RandomSampler(9, seed=0)), gpusample.__file__)"
+SHUFFLE = "import gpusample, gpusample_kernels.cpu; print(list(gpusample.RandomSampler(9, seed=0)), gpusample.__file__)"
 EXPECTED = str(gs.randperm(9, seed=0).tolist())
 
 
@@ -90,7 +90,7 @@ def test_triton_is_only_an_extra(wheel):
 
 def test_threads_compile_a_kernel_once_and_a_fork_waits_for_the_compiler():
     code = """
-import os, signal, threading, gpusample
+import os, signal, threading, gpusample, gpusample_kernels.cpu
 from numba.core import event
 busy, names = threading.Event(), []
 class Listener(event.Listener):

@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from gpusample_kernels import plain
+
 from .. import __version__
 from ..basics import checks
 from ..compute import answers, engines, selfcheck
@@ -67,7 +69,7 @@ def _examine(name: str, kernels: Kernels, device: torch.device, count: int) -> d
         answers.verify(kernels, device, section)
     on_host = torch.rand(count, generator=torch.Generator().manual_seed(SEED), device=CPU) + 0.01
     expected, weights = torch.empty(count, dtype=torch.int64, device=CPU), on_host.to(device)
-    family.sample(engines.cpu_engine().kernels, on_host)(expected, 0)
+    family.sample(plain.compiled(), on_host)(expected, 0)
     write, out = family.sample(kernels, weights), torch.empty_like(expected, device=device)
     _synchronize(device)  # the feed's stream does not wait for this one
     arrived = torch.cat([block.clone() for block in feed(link(device), write, block_sizes(0, count, 2**19))])
@@ -95,7 +97,7 @@ def _show(name: str, result: dict[str, Any]) -> None:
 def run(arguments: argparse.Namespace) -> int:
     count, (device, reason) = checks.integer("--count", arguments.count, 3, MOST), _choose(arguments.device)
     triton = device.type == "cuda" or choice.mode() == "triton"
-    load = functools.partial(engines.triton_kernels, device) if triton else lambda: engines.cpu_engine().kernels
+    load = functools.partial(engines.triton_kernels, device) if triton else plain.compiled
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
     report: dict[str, Any] = {
         "versions": versions(),

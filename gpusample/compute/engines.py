@@ -4,12 +4,13 @@ import functools
 import importlib
 import os
 import re
+import sys
 import warnings
 from typing import NamedTuple
 
 import torch
 
-from gpusample_kernels import loaded_once
+from gpusample_kernels import plain
 
 from ..devices import choice, errors
 from ..devices.choice import CPU, Target
@@ -29,9 +30,12 @@ class Engine(NamedTuple):
     triton: bool
 
 
-@loaded_once
+_PLAIN = Engine(plain, CPU, False)
+_compiled = functools.cache(lambda: Engine(plain.compiled(), CPU, False))
+
+
 def cpu_engine() -> Engine:
-    return Engine(importlib.import_module("gpusample_kernels.cpu"), CPU, False)
+    return _compiled() if "gpusample_kernels.cpu" in sys.modules else _PLAIN
 
 
 def triton_kernels(device: torch.device) -> Kernels:

@@ -1,6 +1,7 @@
 """Arithmetic on tensors, twice: `gpu` in Triton and `cpu` in Numba, with the same signatures and the same bits.
 
-`spec` holds what both share. docs/format.md defines the results. Nothing here is public.
+`spec` holds what both share, and `plain` stands in for `cpu` at first. Nothing here is public.
+docs/format.md defines the results.
 """
 
 import functools
