@@ -152,3 +152,8 @@ def test_a_bad_row_is_named_and_out_is_untouched(device, message, values, count)
 def test_bad_shapes_are_refused(message, call):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+def test_a_list_of_masked_rows_is_refused():
+    with pytest.raises(ValueError, match=r"weights\[1, 0\] is masked"):
+        gs.multinomial([np.ones(2), np.ma.array([100.0, 1.0], mask=[1, 0])], 1)

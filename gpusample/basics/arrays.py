@@ -16,6 +16,9 @@ def as_array(name: str, given: Any, by_host: bool = True) -> Any:
     """A NumPy array, or for a tensor a dense one. It is the same memory where it can be. See `memory.readable`."""
     if isinstance(given, torch.Tensor):
         return memory.readable(name, given, by_host)
+    rows = given if isinstance(given, list | tuple) and given and isinstance(given[0], np.ndarray) else ()
+    if any(map(np.ma.is_masked, rows)):
+        given = np.ma.stack(rows)
     if isinstance(given, np.ma.MaskedArray) and np.ma.is_masked(given):
         first = np.argwhere(np.ma.getmaskarray(given))[0].tolist()
         raise InvalidInput(f"{name}{first} is masked: leave such entries out, or fill them")

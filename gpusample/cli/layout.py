@@ -13,11 +13,14 @@ from typing import Any, NamedTuple
 NO_DELIMITER = "\x1f"
 SAMPLE = 500  # rows that decide the layout
 
-_DIGITS = r"[+-]?([1-9]\d{{0,2}}([{group}_\xa0\u202f\ufffd]\d{{3}})+|\d+|(?=[{mark}]\d))([{mark}]\d*)?(e[+-]?\d+)?"
+_DIGITS = r"[+-]?([1-9]\d{{0,2}}([{group} _\xa0\u202f\ufffd]\d{{3}})+|\d+|(?=[{mark}]\d))([{mark}]\d*)?(e[+-]?\d+)?"
 _WITH_POINT, _WITH_COMMA = _DIGITS.format(mark=".", group=","), _DIGITS.format(mark=",", group=".")
 NUMBER = re.compile(f"{_WITH_POINT}|{_WITH_COMMA}", re.IGNORECASE)
 _NEARLY_A_NUMBER = re.compile(r"\W*\d[\d\W]*([a-z]{1,2}[\d\W]*)?", re.IGNORECASE)
-_MISSING = re.compile(r"\W*(n/?a|n\.a|nan|null|none|nil|missing|unknown|inf|infinity|true|false)?\W*|#\S+[!?]", re.I)
+_MISSING = re.compile(
+    r"\W*(n/?[avd]|n\.a|nan|null|none|nil|missing|unknown|inf|infinity|true|false)?\W*|#\S+[!?]", re.I
+)
+_ID = re.compile(r"|(.*[_ ])?(id|index)", re.IGNORECASE)
 
 
 class Options(NamedTuple):
@@ -57,7 +60,8 @@ class Layout:
         self.delimiter, self._options, parser = delimiter, options, reader(data, delimiter)
         rows, above = [], [0]  # the lines above each row
         for row in itertools.islice(parser, SAMPLE + (options.skip_lines or 0)):
-            rows.append([cell.strip() for cell in row])
+            marked = delimiter == " " and not rows and row[:1] == ["#"]  # NumPy's header
+            rows.append([cell.strip() for cell in row[marked:]])
             above.append(parser.line_num)
         filled = [row for row in rows if any(row)] or [[]]
         self.width = collections.Counter(map(len, filled[len(filled) // 2 :][::-1])).most_common(1)[0][0]
@@ -105,7 +109,8 @@ class Layout:
             return int(name) - 1
         found = [i for i, cell in enumerate(self.header) if _is_called(cell, name)]
         if not found and name is None:
-            found = [i for i in range(self.width) if any(map(_NEARLY_A_NUMBER.fullmatch, self._cells(i, self._start)))]
+            others = [i for i in range(self.width) if not (self.header and _ID.fullmatch(self.header[i]))]
+            found = [i for i in others if any(map(_NEARLY_A_NUMBER.fullmatch, self._cells(i, self._start)))]
             found = [0] if self.width == 1 else [] if any(self._counts(i, self._start) for i in found) else found
         if len(found) != 1:
             has = f"the columns {str(self.header)[1:-1]:.300}" if self.header else f"{self.width} columns and no header"

@@ -13,7 +13,7 @@ import numpy as np
 
 from .layout import NO_DELIMITER, NUMBER, Layout, Options, TableError, layouts, reader
 
-_TOTAL = re.compile(r"(grand )?(totals?|sum|summe|gesamt)\s*:?", re.IGNORECASE)
+_TOTAL = re.compile(r"(grand )?(totals?( g.n.ral)?|sum|summe|somme|gesamt|(gesamt)?ergebnis)\s*:?", re.IGNORECASE)
 
 
 def _cells(data: bytes, layout: Layout, column: int, count: int | None) -> tuple[list[str], Sequence[int]]:
@@ -65,7 +65,7 @@ def _number(cell: str) -> float:
 
 def _carefully(data: bytes, layout: Layout, column: int, options: Options) -> np.ndarray:
     cells, lines = _cells(data, layout, column, options.rows)
-    text = re.sub(r"(?<=\d)[\xa0\u202f\ufffd](?=\d{3}(?!\d))", "", "\n".join(cells))  # French spreadsheets' thousands
+    text = re.sub(r"(?<=\d)[ \xa0\u202f\ufffd](?=\d{3}(?!\d))", "", "\n".join(cells))  # French thousands
     if not (mark := options.decimal or _decimal_mark(text, layout.delimiter)):
         row = text.count("\n", 0, text.index("," if "," in text else "."))
         both = "," in text and "." in text
@@ -97,12 +97,13 @@ def _quickly(data: bytes, layout: Layout, column: int, path: str | None) -> np.n
 
 
 def _refuse_a_total(data: bytes, layout: Layout, column: int, values: np.ndarray) -> None:
-    """A last row that is called so; or that sums up the others and has no name, or pandas' "All"."""
+    """A last row that is called so, or that sums up the others. Below a few, that may be chance."""
     end = len(data) - len(tail := data[-4096:]) + len(tail.rstrip(b" \t\r\n,;|"))
     last: list[str] = next(reader(data[data.rfind(b"\n", 0, end) + 1 :], layout.delimiter), [])
     names, rest = [cell.strip() for i, cell in enumerate(last) if i != column], len(values) - 1
-    summaries = values[:-1].sum() / np.array({"": [1], "All": [1, rest or 1]}.get(names[0] if names else "item", []))
-    if (rest > 1 and np.isclose(values[-1], summaries, 1e-4, 0).any()) or any(map(_TOTAL.fullmatch, names)):
+    name, total = names[0] if names else None, values[:-1].sum()
+    sums_up = rest > 1 and np.isclose(values[-1], [total, total / rest][: 1 + (name == "All")], 1e-4, 0).any()
+    if (sums_up and (name in ("", "All") or (name and rest >= 10))) or any(map(_TOTAL.fullmatch, names)):
         problem = f"looks like a total: give --rows {rest} to leave it out, or --rows {rest + 1} if it is an item"
         raise TableError(data.count(b"\n", 0, end) + 1, problem)
 
@@ -121,7 +122,7 @@ def read_column(raw: bytes, path: str | None, options: Options) -> np.ndarray:
     """`path`, if given, is a file of the same bytes, which NumPy reads faster."""
     text = raw.decode(encoding := json.detect_encoding(raw), "replace")  # digits are alike in all 8-bit encodings
     path = path if encoding == "utf-8" else None
-    data = text.rstrip(" \r\n\x1a").replace("\r\n", "\n").replace("\r", "\n").encode()
+    data = (re.sub(r"\r\r\n|\r\n?", "\n", text) if "\r" in text else text).rstrip(" \n\x1a").encode()
     if not data.strip():
         raise ValueError("the file is empty")
     first, *others = found = layouts(data, options)

@@ -93,12 +93,13 @@ def lost_sample_seeds() -> str | None:
     return None
 
 
-def check_prepare() -> None:
+def passed_over() -> str | None:
     if "accelerate" in sys.modules and callers.frame_of("Accelerator.prepare"):
-        callers.warn(
+        return (
             "accelerator.prepare does nothing to a gpusample TensorLoader: its batches are not moved, and it is left "
             f"out of save_state and gather_for_metrics. {_WITH_ACCELERATE}"
         )
+    return None
 
 
 def refuse_read_ahead() -> None:

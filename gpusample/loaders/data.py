@@ -8,6 +8,7 @@ import torch
 
 from ..basics import checks, seeds
 from ..diagnostics import loops, trainers
+from ..reading.cursor import batching_of
 from ..reading.reader import Reader
 from ..reading.schedule import sampler_of, schedule_of
 from ..reading.state import State
@@ -80,7 +81,11 @@ class DataLoader(SharesState, torch.utils.data.DataLoader[Item]):
 
     shuffle, seed_samples = argument("shuffle"), argument("seed_samples")
     batch_size, drop_last = _of_batches("batch_size"), _of_batches("drop_last")
-    epoch, seed, rank, num_replicas, pad = (Ignored("Its sampler has that") for _ in range(5))
+    sampler = Fixed(
+        "Assign loader.batch_sampler.sampler",
+        lambda self: self._source if self.batch_sampler is None else sampler_of(self._source),
+    )
+    epoch, seed, rank, num_replicas, pad = (Ignored("That is set in its sampler") for _ in range(5))
 
     def __init__(
         self,
@@ -199,6 +204,7 @@ class DataLoader(SharesState, torch.utils.data.DataLoader[Item]):
         if self._feed is None:
             return self._recorded()
         if isinstance(self._source, torch.utils.data.BatchSampler):
-            checked_sampler(self._source.sampler)  # which may have been assigned since
+            checked_sampler(self._source.sampler)  # which may have been assigned since, like its batch size
+            batching_of(self._source)
         self._check()
         return Delivery(self._source, self._supply, self)

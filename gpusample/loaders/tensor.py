@@ -9,6 +9,7 @@ from torch.utils.data import Subset, TensorDataset
 
 from ..basics import memory
 from ..diagnostics import trainers
+from ..diagnostics.loops import watch_of
 from ..reading.reader import Reader
 from ..samplers.attributes import Fixed, Ignored, Setting
 from ..samplers.base import SharesState
@@ -124,7 +125,7 @@ class TensorLoader(SharesState):
 
     sampler, batch_size, drop_last = _of_batches("sampler"), _of_batches("batch_size"), _of_batches("drop_last")
     shuffle = Fixed("Make a new one with shuffle=")
-    epoch, seed, rank, num_replicas, pad = (Ignored("Its sampler has that") for _ in range(5))
+    epoch, seed, rank, num_replicas, pad = (Ignored("That is set in its sampler") for _ in range(5))
 
     def __init__(
         self,
@@ -155,7 +156,8 @@ class TensorLoader(SharesState):
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """`isinstance` asks for it, and that is all that `accelerator.prepare` does with an unknown loader."""
-        trainers.check_prepare()
+        if message := trainers.passed_over():
+            watch_of(self._source).warn(message)
         return type(self)
 
     def __len__(self) -> int:

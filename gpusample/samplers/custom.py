@@ -8,7 +8,7 @@ from ..basics import relay, seeds
 from ..devices.choice import Device
 from ..orders.custom import CustomOrder, is_fixed, layers
 from ..reading.state import OtherSequence, State
-from .attributes import argument
+from .attributes import Ignored, argument
 from .base import Sampler, schedule_from, with_common_arguments
 
 
@@ -31,7 +31,7 @@ class CustomSampler(Sampler):
         ([0, 3], [1, 3])
     """
 
-    source = argument("source")
+    source, batch_size = argument("source"), Ignored("Its source decides the batches")
 
     def __init__(
         self,

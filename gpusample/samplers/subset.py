@@ -48,7 +48,7 @@ class SubsetRandomSampler(Sampler):
     """
 
     indices = Fixed(
-        "Make a new one with indices=. Read, it is those that were given; called, it is `Sampler.indices`",
+        "Make a new one with indices=. It holds the indices given, and can also be called, like `Sampler.indices`",
         lambda self: _Indices(self._given, super().indices),
     )
 

@@ -88,6 +88,12 @@ def test_a_batch_sampler_takes_another_sampler():
     loader = gs.DataLoader(range(9), 3)
     loader.batch_sampler.sampler = gs.RandomSampler(9, seed=1)
     assert (flat(loader), point(loader)) == (list(gs.Permutation(9, 1)), (0, 9))
+    assert loader.sampler is loader.batch_sampler.sampler
+    loader.batch_sampler.batch_size = 0
+    with pytest.raises(ValueError, match="batch_size must be at least 1"):
+        list(loader)
+    with pytest.warns(UserWarning, match="source decides"):
+        gs.CustomSampler([[0, 1]]).batch_size = 1
 
 
 @pytest.mark.parametrize(
