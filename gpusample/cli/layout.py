@@ -58,7 +58,7 @@ class Layout:
 
     def __init__(self, data: bytes, delimiter: str, options: Options) -> None:
         self.delimiter, self._options, parser = delimiter, options, reader(data, delimiter)
-        rows, above = [], [0]  # the lines above each row
+        rows, above = list[list[str]](), [0]  # the lines above each row
         for row in itertools.islice(parser, SAMPLE + (options.skip_lines or 0)):
             marked = delimiter == " " and not rows and row[:1] == ["#"]  # NumPy's header
             rows.append([cell.strip() for cell in row[marked:]])
