@@ -109,16 +109,16 @@ BEFORE_AND_AFTER = {
 def test_kernels_stay_in_bounds_when_the_weights_are_not_those_that_were_counted(kernels, device, change):
     before, after = (torch.tensor(w, dtype=torch.float64, device=device) for w in BEFORE_AND_AFTER[change])
     summary = kernels.summarise(before)
-    indices, verdict = kernels.race(after, 30, 1, 0, summary)
-    assert not verdict or (len(set(indices.tolist())) == 30 and indices.min() >= 0 and indices.max() < N)
+    indices, verdict = kernels.race(after, 70, 1, 0, summary)
+    assert not verdict or (len(set(indices.tolist())) == 70 and indices.min() >= 0 and indices.max() < N)
 
 
 def test_a_race_writes_no_more_than_was_counted():
     from gpusample_kernels import cpu
 
     weights = torch.ones(10**6)
-    few = Summary(40, *cpu.summarise(weights)[1:])
-    assert in_fork(lambda: cpu.race(weights, 40, 1, 0, few)[1]) is False
+    few = Summary(70, *cpu.summarise(weights)[1:])
+    assert in_fork(lambda: cpu.race(weights, 70, 1, 0, few)[1]) is False
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -202,3 +202,16 @@ def test_flushing_subnormals_changes_no_draw():
     finally:
         torch.set_flush_denormal(False)
     assert torch.stack(flushed).equal(torch.stack(expected))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("count", [1, 64, 65, 1200, 1300])
+def test_the_cpus_short_cuts_for_few_winners_give_the_start_of_the_whole_race(count, dtype):
+    generator = torch.Generator().manual_seed(0)
+    even = torch.rand(20_001, generator=generator, dtype=dtype)
+    for weights in (even, even * 1e-40, (even * 170 - 90).exp(), even * (torch.arange(20_001) % 9 == 0)):
+        whole, good = cpu.race(weights, int(weights.count_nonzero()), 5, 3)
+        assert good and cpu.race(weights, count, 5, 3)[0].equal(whole[:count])
+    for bad in (-1.0, float("inf"), float("nan")):
+        assert not cpu.race(torch.cat([even, even.new_tensor([bad])]), count, 5, 3)[1]
+    assert not cpu.race(even * (torch.arange(20_001) < count - 1), count, 5, 3)[1]

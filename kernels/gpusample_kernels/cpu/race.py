@@ -22,6 +22,7 @@ _ANY = 2**63 - 1  # no packed word of a positive weight is above this
 
 # A race estimates its winning key from one item in this many. It is prime, so that periodic weights rarely fool it.
 SAMPLE_STRIDE = 61
+MOST_IN_HEAP = 64  # more winners than this are quicker to sort
 
 
 def cutoff_rank(winners: int) -> int:
@@ -68,10 +69,12 @@ def _below_keys(uniform: Lanes, weights: Lanes) -> Lanes:
 def _enter_kernel(
     packed: Buffer, weights: Buffer, key: int, epoch: int, least: int, shift: int, bits: int, stride: int, limit: int
 ) -> int:
-    """Pack one group of items in every `stride`, keep the words up to `limit`, and count them."""
+    """Pack one group of items in every `stride`, keep the words up to `limit`, and count them. A bad weight gives 0."""
     kept, most = uint64(0), least + (((limit >> bits) + uint64(1)) << shift)
     for first in range(uint64(0), weights[1], stride * uint64(WIDTH)):
         items, weight = first + arange(WIDTH), load_weights(weights, first)
+        if any_of(weight >= INFINITY):
+            return uint64(0)
         uniform = _uniform(items, key, epoch)
         if any_of(_below_keys(uniform, weight) < most):
             if kept + uint64(WIDTH) > packed[1]:  # more are positive than were counted
@@ -130,7 +133,11 @@ def race(
 ) -> tuple[torch.Tensor, Verdict]:
     """The first `count` items of epoch `counter`, of which there is at least one. A summary at hand saves a pass."""
     weights, epoch = widened(weights), int(counter) & MASK64
-    summary = summary or summarise(weights)
+    if count <= MOST_IN_HEAP:
+        out = torch.empty(count, dtype=torch.int64, device="cpu")
+        return out, bool(_few_kernel(buffer(out), buffer(weights), key, epoch))
+    if summary is None:  # a few winners seldom tie, even in words that leave room for any weight
+        summary = Summary(len(weights), 1, INFINITY - 1, 0) if 16 * count < len(weights) else summarise(weights)
     if summary.largest >= INFINITY or summary.positives < count:
         return weights, False
     least, shift, bits = _packing(len(weights), summary)
@@ -152,25 +159,40 @@ def race(
     return packed[:count] if 2 * count > kept else torch.from_numpy(words[:count].astype(np.int64)), True
 
 
+@helper
+def _best(out: Buffer, weights: Buffer, taken: int, key: int, epoch: int) -> bool:
+    """Fill `out` with the winners other than `taken`, by a heap. False if a weight is bad, or too few are positive."""
+    best = [(int64(-_ANY), int64(1))] * int64(out[1])  # negated, so that the worst is at the top
+    for first in range(uint64(0), weights[1], uint64(WIDTH)):
+        weight, uniform = load_weights(weights, first), _uniform(first + arange(WIDTH), key, epoch)
+        if any_of(weight >= INFINITY):
+            return False
+        if any_of(_below_keys(uniform, weight) < uint64(-best[0][0])):
+            keys = where(weight == 0, uint64(_ANY), _keys(uniform, weight))
+            for i in range(uint64(WIDTH)):
+                if lane(keys, i) < uint64(-best[0][0]) and first + i != taken:
+                    heapq.heapreplace(best, (-int64(lane(keys, i)), -int64(first + i)))
+    enough = best[0][1] <= 0
+    for done in range(uint64(1), out[1] + uint64(1)):
+        put(out, out[1] - done, -heapq.heappop(best)[1])
+    return enough
+
+
+@kernel
+def _few_kernel(out: Buffer, weights: Buffer, key: int, epoch: int) -> int:
+    return uint64(_best(out, weights, weights[1], key, epoch))
+
+
 @kernel
 def _race_rows_kernel(
     out: Buffer, totals: Buffer, firsts: Buffer, weights: Buffer, size: int, count: int, key: int, epoch: int
 ) -> None:
     for row in range(firsts[1]):
         own, taken = (weights[0] + row * size * weights[2], size, weights[2]), get(firsts, row)
-        best = [(int64(-_ANY), int64(1))] * int64(count - uint64(1))  # negated, so that the worst is at the top
-        for first in range(uint64(0), size, uint64(WIDTH)):
-            weight, uniform = load_weights(own, first), _uniform(first + arange(WIDTH), key, epoch + row)
-            if any_of(_below_keys(uniform, weight) < uint64(-best[0][0])):
-                keys = where(weight == 0, uint64(_ANY), _keys(uniform, weight))
-                for i in range(uint64(WIDTH)):
-                    if lane(keys, i) < uint64(-best[0][0]) and first + i != taken:
-                        heapq.heapreplace(best, (-int64(lane(keys, i)), -int64(first + i)))
         put(out, row * count, taken)
-        if best[0][1] > 0:  # too few are positive
+        rest = out[0] + (row * count + uint64(1)) * out[2], count - uint64(1), out[2]
+        if not _best(rest, own, taken, key, epoch + row):
             put(totals, row, 0)
-        for done in range(uint64(1), count):
-            put(out, (row + uint64(1)) * count - done, -heapq.heappop(best)[1])
 
 
 def race_rows(
