@@ -48,6 +48,10 @@ def permutation(run: Run) -> None:
         ours, theirs = functools.partial(gs.randperm, seed=1), torch.randperm
         calls = [functools.partial(function, n, device=device) for function in (ours, theirs)]
         run.compare("permutation, allocated", n, device, calls[0], {"torch.randperm": calls[1]}, is_permutation)
+    for device, n in run.cases(10**3):
+        calls = [functools.partial(function, n, device=device) for function in (gs.randperm, torch.randperm)]
+        job = "permutation, allocated, with no seed"
+        run.compare(job, n, device, calls[0], {"torch.randperm": calls[1]}, is_permutation)
     for device, n in run.cases(10**12, stored=False):
         _block(run, device, n)
 
@@ -124,7 +128,11 @@ def _weighted(run: Run, device: torch.device, n: int, count: int, replacement: b
     def check(result: Any) -> bool:
         drawn = torch.as_tensor(result).cpu().long()
         mean = float(host[drawn[: count if replacement else n // 10]].mean())  # 2/3, where uniform draws give 1/2
-        return len(drawn) == count and 0.58 < mean < 0.75 and (replacement or len(drawn.unique()) == count)
+        return (
+            len(drawn) == count
+            and (count < 100 or 0.58 < mean < 0.75)
+            and (replacement or len(drawn.unique()) == count)
+        )
 
     draws = "n" if count == n else f"n/{n // count}"
     job = f"weighted, {'with' if replacement else 'without'} replacement, {draws} draws"
@@ -135,7 +143,7 @@ def weighted(run: Run) -> None:
     for replacement in (True, False):
         for device, n in run.cases(10**3, 10**5, 10**7):
             _weighted(run, device, n, n, replacement)
-    for device, n in run.cases(10**7):
+    for device, n in run.cases(10**3, 10**7):
         _weighted(run, device, n, n // 100, False)
 
 

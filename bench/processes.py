@@ -10,7 +10,9 @@ from gpusample.compute.engines import FALLBACK_WARNING
 from .harness import CPU, OURS, Figure, Run, figure
 
 FRESH = "first index, in a fresh process"
+IMPORT = "`import torch` itself"
 
+_IMPORT = "import time; start = time.perf_counter(); import torch; print(time.perf_counter() - start)"
 _COLD = """
 import time, torch
 torch.zeros(1, device="{device}")
@@ -21,7 +23,7 @@ print(time.perf_counter() - start)
 
 # Linux only: writing 5 to clear_refs resets the peak.
 _MEMORY = """
-import collections, itertools, re, warnings, numpy as np, torch, gpusample as gs
+import collections, itertools, re, warnings, numpy as np, torch, gpusample as gs, gpusample_kernels.cpu
 from pathlib import Path
 from gpusample.cli import main
 from torch.utils import data
@@ -48,11 +50,11 @@ def _number(code: str, **settings: str) -> float:
 
 
 def cold(run: Run) -> None:
+    """A weighted draw needs a compiled kernel at once."""
     for device in run.devices:
-        ours = _COLD.format(
-            device=device, work=f"import gpusample; gpusample.randperm(1000, device='{device}').tolist()"
-        )
-        theirs = _COLD.format(device=device, work=f"torch.randperm(1000, device='{device}').tolist()")
+        work = f"multinomial(torch.ones(1000, device='{device}'), 10).tolist()"
+        ours = _COLD.format(device=device, work="import gpusample; gpusample." + work)
+        theirs = _COLD.format(device=device, work="torch." + work)
         empty, filled, peer = [], [], []
         for _ in range(1 if run.quick else 5):
             with tempfile.TemporaryDirectory() as cache:
@@ -60,13 +62,13 @@ def cold(run: Run) -> None:
                 filled.append(_number(ours, NUMBA_CACHE_DIR=cache, TRITON_CACHE_DIR=cache))
             peer.append(_number(theirs))
         for name, samples in (("empty", empty), ("filled", filled)):
-            figures = {OURS: figure(samples), "torch.randperm": figure(peer)}
-            run.record(f"cold start after import torch, {name} cache", 1000, device, "s", figures)
+            figures = {OURS: figure(samples), "torch.multinomial": figure(peer)}
+            run.record(f"first weighted draw in a fresh process, {name} cache", 1000, device, "s", figures)
 
 
 def fresh(run: Run) -> None:
-    """A first index, with Numba's start in gpusample's time and its kernels in the cache."""
-    for n in () if run.quick else (10**5, 10**6, 3 * 10**6, 10**7, 3 * 10**7, 10**8):
+    """A first index, with gpusample's own import in its time."""
+    for n in () if run.quick else (10**5, 10**6, 10**7, 10**8):
         works = {
             OURS: f"import gpusample; assert next(iter(gpusample.RandomSampler({n}))) < {n}",
             "torch RandomSampler": f"assert next(iter(torch.utils.data.RandomSampler(range({n})))) < {n}",
@@ -74,9 +76,10 @@ def fresh(run: Run) -> None:
         }
         if n > 3 * 10**7:  # its list would take 5 GB
             del works["torch RandomSampler"]
-        samples: dict[str, list[float]] = {name: [] for name in works}
-        for name in list(works) * 3:
-            samples[name].append(_number(_COLD.format(device="cpu", work=works[name]), OMP_NUM_THREADS="1"))
+        codes = {name: _COLD.format(device="cpu", work=work) for name, work in works.items()} | {IMPORT: _IMPORT}
+        samples: dict[str, list[float]] = {name: [] for name in codes}
+        for name in list(codes) * 3:
+            samples[name].append(_number(codes[name], OMP_NUM_THREADS="1"))
         run.record(FRESH, n, CPU, "s", {name: figure(times) for name, times in samples.items()})
 
 

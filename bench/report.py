@@ -19,7 +19,7 @@ from gpusample.cli.doctor import versions
 
 from .bulk import SAME_ON_CPU
 from .harness import OURS, Figure, Row, Run
-from .processes import FRESH
+from .processes import FRESH, IMPORT
 
 
 def machine() -> dict[str, str]:
@@ -75,7 +75,7 @@ def _break_even(rows: list[Row]) -> list[str]:
     for job in dict.fromkeys(row.job for row in rows if SAME_ON_CPU in row.figures):
         gains = {row.size: _ratios(row)[SAME_ON_CPU] for row in rows if row.job == job and SAME_ON_CPU in row.figures}
         lines.append(f"- {job}: the GPU pays {_paying(gains)}.")
-    for peer in dict.fromkeys(name for row in rows if row.job == FRESH for name in _ratios(row)):
+    for peer in dict.fromkeys(name for row in rows if row.job == FRESH for name in _ratios(row) if name != IMPORT):
         gains = {row.size: _ratios(row)[peer] for row in rows if row.job == FRESH and peer in row.figures}
         lines.append(f"- {FRESH}: gpusample beats {peer} {_paying(gains)}.")
     return lines
@@ -123,7 +123,7 @@ def plot(rows: list[Row], title: str, path: Path) -> None:
                     + " (scaled)" * (who.startswith("Grain") and job.startswith("iterating"))
                     + (f" on {row.device}" if row.device != "cpu" else "")
                 )
-                if who not in ("fill", "range", SAME_ON_CPU):
+                if who not in ("fill", "range", SAME_ON_CPU, IMPORT):
                     lines.setdefault(label, {})[row.size] = figure.median
         for label, points in lines.items():
             style: dict[str, Any] = {"color": "black", "linewidth": 2} if label == OURS else {"linewidth": 1.2}

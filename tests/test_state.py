@@ -51,7 +51,7 @@ def test_an_abandoned_iteration_repeats_and_the_second_repeat_warns(endless):
     sampler.seek(3)
     with warnings.catch_warnings(action="error"):
         assert take(sampler, 5) == take(sampler, 5) == epoch(0)[3:8]
-    with pytest.warns(UserWarning, match="set_epoch.*epoch_size"):
+    with pytest.warns(UserWarning, match="keep one iterator.*set_epoch"):
         assert take(sampler, 5) == epoch(0)[3:8]
 
 

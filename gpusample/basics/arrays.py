@@ -12,10 +12,10 @@ from .checks import InvalidInput
 FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)  # those that kernels read
 
 
-def as_array(name: str, given: Any, by_host: bool = True) -> Any:
-    """A NumPy array, or for a tensor a dense one. It is the same memory where it can be. See `memory.readable`."""
+def as_array(name: str, given: Any) -> Any:
+    """A NumPy array, or for a tensor a dense one. It is the same memory where it can be."""
     if isinstance(given, torch.Tensor):
-        return memory.readable(name, given, by_host)
+        return memory.readable(name, given)
     rows = given if isinstance(given, list | tuple) and given and isinstance(given[0], np.ndarray) else ()
     if any(map(np.ma.is_masked, rows)):
         given = np.ma.stack(rows)
@@ -41,8 +41,10 @@ def as_tensor(name: str, given: Any) -> torch.Tensor:
     try:
         if isinstance(given, list | tuple) and given and isinstance(given[0], torch.Tensor):
             given = torch.stack(given)
-        values = as_array(name, given, False)
-        return values if isinstance(values, torch.Tensor) else torch.from_numpy(values.astype(values.dtype.type))
+        if isinstance(given, torch.Tensor):
+            return memory.readable(name, given, False)
+        values = as_array(name, given)
+        return torch.from_numpy(values.astype(values.dtype.type))
     except TypeError:
         raise TypeError(f"{name} must be a tensor, an array or a list of numbers, got {given!r:.80}") from None
 
@@ -52,7 +54,7 @@ def as_numbers(name: str, given: Any, most: int, in_step: bool = False) -> np.nd
 
     With `in_step` they are for `multinomial`, which takes a matrix, reads floats of 16 bits, and need not wait.
     """
-    values = as_array(name, given, not in_step)
+    values = memory.readable(name, given, not in_step) if isinstance(given, torch.Tensor) else as_array(name, given)
     if isinstance(values, torch.Tensor):
         if values.is_complex():
             raise TypeError(f"{name} must be real numbers, got {values.dtype}")

@@ -10,6 +10,7 @@ import torch
 
 from . import checks, tracers
 
+_CPU = torch.device("cpu")
 _advancing = threading.Lock()  # threads that share a generator must not read the same offset
 
 
@@ -32,8 +33,8 @@ def resolve(seed: int | None, generator: torch.Generator | None) -> int:
         return seed
     if generator is not None and generator.device.type == "cuda":
         return _from_cuda(generator)
-    word = torch.empty((), dtype=torch.int64, device=getattr(generator, "device", "cpu"))
-    return int(word.random_(-(2**63), None, generator=generator)) & checks.MAX_SEED
+    device = _CPU if generator is None else generator.device
+    return int(torch.randint(-(2**63), 2**63 - 1, (), device=device, generator=generator).item()) + 2**63
 
 
 def _from_cuda(generator: torch.Generator) -> int:

@@ -113,6 +113,17 @@ def write_with(job: Job, out: torch.Tensor, first: int, engine: Engine) -> None:
         _on_threads(job, engine.kernels, out, first)
 
 
+def is_small(out: torch.Tensor) -> bool:
+    """Whether one call of a CPU kernel can write all of it, so that it needs no `Job`."""
+    return (
+        out.is_cpu
+        and out.dtype is torch.int64
+        and 0 < out.numel() < THREAD_WORTH
+        and out.is_contiguous()
+        and choice.mode() != "triton"
+    )
+
+
 def fill(job: Job, out: torch.Tensor, target: Target, first: int = 0) -> torch.Tensor:
     """Compute on the target into `out`, which may have any dtype, shape, strides and device."""
     count, dense = out.numel(), out.is_contiguous()

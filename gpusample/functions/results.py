@@ -47,7 +47,7 @@ def destination(
         out.resize_(shape)
     elif not out.is_contiguous() and any(size > 1 and not out.stride(i) for i, size in enumerate(shape)):
         raise ValueError(f"out must hold {out.numel()} separate elements, and is an expanded view of one")
-    return out, target or Target(out.device)
+    return out, target or (choice.ON_CPU if out.is_cpu else Target(out.device))
 
 
 def apart_from(out: Any, *inputs: Any) -> list[Any]:

@@ -8,8 +8,9 @@ import torch
 from ..basics import arrays, checks, seeds, tracers
 from ..compute import dispatch
 from ..compute.dispatch import Job
+from ..compute.engines import cpu_engine
 from ..compute.weights import accepted
-from ..devices.choice import Device
+from ..devices.choice import ON_CPU, Device
 from ..orders.base import Kernels
 from ..orders.permutation import network
 from . import operators
@@ -128,6 +129,9 @@ def _randperm(
     if type(counter) is not int or counter:
         counter = counter_for(counter, out, target, rows is not None)
     net = network(n, seeds.for_result(out, generator) if seed is None else seed)
+    if target is ON_CPU and rows is None and dispatch.is_small(out):
+        cpu_engine().kernels.block(out, net, counter, 0, 1)
+        return out
 
     def write(kernels: Kernels, part: torch.Tensor, first: int) -> None:
         if rows is None:

@@ -1,5 +1,7 @@
 """Shuffles, plain sequences, and strided slices of either."""
 
+import functools
+
 import torch
 
 from gpusample_kernels import spec
@@ -9,6 +11,7 @@ from ..basics import seeds
 from .base import KernelOrder, Kernels
 
 
+@functools.lru_cache(256)  # a loop asks for the same one at each block, or each counter
 def network(size: int, seed: int) -> Network:
     """The network behind `Permutation(size, seed)`."""
     return tuple.__new__(Network, (size, seeds.key(b"permutation", seed, size), *spec.shape(size)))  # quicker
