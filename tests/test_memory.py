@@ -97,7 +97,7 @@ def test_writing_out_tells_autograd():
 
 
 BEFORE_AND_AFTER = {
-    "more are positive": (np.arange(N) < 40, np.ones(N)),
+    "more are positive": (np.arange(N) < 80, np.ones(N)),
     "fewer are positive": (np.ones(N), np.arange(N) < 3),
     "all are zero": (np.ones(N), np.zeros(N)),
     "they have grown": (np.full(N, 1e-9), np.arange(N)),

@@ -64,7 +64,7 @@ def _number(cell: str) -> float:
 
 
 def _carefully(data: bytes, layout: Layout, column: int, options: Options) -> np.ndarray:
-    cells, lines = _cells(data, layout, column, options.rows)
+    cells, lines = _cells(data.rstrip(b" \r\n"), layout, column, options.rows)
     text = re.sub(r"(?<=\d)[ \xa0\u202f\ufffd](?=\d{3}(?!\d))", "", "\n".join(cells))  # French thousands
     if not (mark := options.decimal or _decimal_mark(text, layout.delimiter)):
         row = text.count("\n", 0, text.index("," if "," in text else "."))
@@ -81,6 +81,11 @@ def _carefully(data: bytes, layout: Layout, column: int, options: Options) -> np
     return values
 
 
+def _end(data: bytes) -> int:
+    """That of the last row that is not blank."""
+    return len(data) - len(tail := data[-4096:]) + len(tail.rstrip(b" \t\r\n,;|"))
+
+
 def _quickly(data: bytes, layout: Layout, column: int, path: str | None) -> np.ndarray | None:
     """The same values, if every line is a row with a plain number."""
     kinds = [(f"c{i}", "f8" if i == column else "S1") for i in range(layout.width)]
@@ -92,13 +97,16 @@ def _quickly(data: bytes, layout: Layout, column: int, path: str | None) -> np.n
             )[f"c{column}"]  # fmt: skip
     except (ValueError, OSError):
         return None
-    whole = len(values) == data.count(b"\n") + 1 - layout.skip
-    return values.copy() if whole and values.min() >= 0 and values.max() < np.inf else None
+    parts = np.array_split(np.frombuffer(data, np.uint8, _end(data)), 1 + len(data) // 2**18)  # quicker than count
+    lines = 1 + sum(np.count_nonzero(part == ord("\n")) for part in parts)
+    if len(values) != lines - layout.skip or not (values.min() >= 0 and values.max() < np.inf):
+        return None
+    return values if len(values) > 1 else values.copy()  # torch would take one row's stride for contiguous
 
 
 def _refuse_a_total(data: bytes, layout: Layout, column: int, values: np.ndarray) -> None:
     """A last row that is called so, or that sums up the others. Below a few, that may be chance."""
-    end = len(data) - len(tail := data[-4096:]) + len(tail.rstrip(b" \t\r\n,;|"))
+    end = _end(data)
     last: list[str] = next(reader(data[data.rfind(b"\n", 0, end) + 1 :], layout.delimiter), [])
     names, rest = [cell.strip() for i, cell in enumerate(last) if i != column], len(values) - 1
     name, total = names[0] if names else None, values[:-1].sum()
@@ -120,10 +128,12 @@ def _read(data: bytes, layout: Layout, options: Options, path: str | None) -> np
 
 def read_column(raw: bytes, path: str | None, options: Options) -> np.ndarray:
     """`path`, if given, is a file of the same bytes, which NumPy reads faster."""
-    text = raw.decode(encoding := json.detect_encoding(raw), "replace")  # digits are alike in all 8-bit encodings
-    path = path if encoding == "utf-8" else None
-    data = (re.sub(r"\r\r\n|\r\n?", "\n", text) if "\r" in text else text).rstrip(" \n\x1a").encode()
-    if not data.strip():
+    # Only names can hold other bytes than ASCII, so an 8-bit encoding need not be known.
+    data = raw if raw.isascii() else raw.decode(json.detect_encoding(raw), "replace").encode()
+    if b"\r" in data:
+        data = data.replace(b"\r\r\n" if b"\n" in data else b"\r", b"\n").removesuffix(b"\x1a")
+    path = path if data is raw else None
+    if not data or data.isspace():
         raise ValueError("the file is empty")
     first, *others = found = layouts(data, options)
     try:
