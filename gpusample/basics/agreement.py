@@ -32,7 +32,7 @@ class Agreement:
     """
 
     mine = _key = ""
-    _looks = 3  # the first to speak learns of a disagreement only by looking again
+    _looks = 3  # the rank that writes to the store first must read it again to see a disagreement
 
     def __init__(self, origin: Any = None) -> None:
         frames = itertools.islice(callers.users_frames(), 2)

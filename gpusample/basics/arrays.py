@@ -9,7 +9,7 @@ import torch
 from . import checks, memory
 from .checks import InvalidInput
 
-FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)  # those that kernels read
+FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)  # the dtypes that kernels read
 
 
 def as_array(name: str, given: Any) -> Any:

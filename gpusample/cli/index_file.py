@@ -17,7 +17,7 @@ import numpy as np
 from tqdm import tqdm
 
 BLOCK = 2**21  # indices in each of two buffers
-SYNC_EVERY = 2**27  # indices. Writing passes a multiple of this only once all before it is on the disk
+SYNC_EVERY = 2**27  # the file is synced to the disk after every so many indices
 
 
 def refuse_target(path: Path, may_exist: bool) -> None:

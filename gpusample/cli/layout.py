@@ -77,7 +77,9 @@ class Layout:
             start = sum(lines < options.skip_lines for lines in above[:-1])
         self._start, self._above, self.skip, self.named = start, above, above[start], start - 1 == named
         self.header = rows[start - 1] if start - 1 in self._full and any(rows[start - 1]) else []
-        self.titles = above[start - 1] if self.named or (self.header and self.width > 1) else self.skip  # in lines
+        self.titles = (
+            above[start - 1] if self.named or (self.header and self.width > 1) else self.skip
+        )  # lines it skips
         self.body = [rows[i] for i in self._full if i >= start and any(rows[i])]
         with_numbers = sum(any(map(NUMBER.fullmatch, row)) for row in self.body)
         self.is_table = 2 * with_numbers > sum(map(any, rows[start:]))

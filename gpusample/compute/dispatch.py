@@ -22,7 +22,7 @@ CPU_BLOCK = 2**15  # a sampler's block stays in the second-level cache
 GPU_BLOCK = 2**20
 BULK_BLOCK = 2**22  # the piece of a bulk call that is staged, or that runs between two chances for Ctrl-C
 THREAD_WORTH = 2**18  # fewer indices than this take less time than starting a thread
-_WRITTEN = (torch.int64, torch.int32)  # by the kernels
+_WRITTEN = (torch.int64, torch.int32)  # the dtypes that kernels can write
 
 
 class Job(NamedTuple):
@@ -30,7 +30,7 @@ class Job(NamedTuple):
 
     families: tuple[str, ...]
     write: Callable[..., None]
-    order: Order | None = None  # the one whose tables it reads
+    order: Order | None = None  # the order whose tables it reads
     threadsafe: bool = True
 
     @classmethod
@@ -138,7 +138,7 @@ def fill(job: Job, out: torch.Tensor, target: Target, first: int = 0) -> torch.T
                 job.write(kernels, flat, first)
                 return out
         except Unusable:
-            pass  # the long way meets it again, and falls back
+            pass  # the code below meets the same error, and falls back to the CPU
     if flat.ndim != 1:
         return out.copy_(fill(job, torch.empty_like(out, memory_format=torch.contiguous_format), target, first))
     if out.dtype not in _WRITTEN:

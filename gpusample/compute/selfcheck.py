@@ -49,7 +49,7 @@ class CheckedKernels:
     def __init__(self, kernels: Kernels, device: torch.device) -> None:
         self._kernels, self._device = kernels, device
         self._passed: set[tuple[str, Variant | None]] = set()
-        self.faults: dict[str, str] = {}  # only those that would come again
+        self.faults: dict[str, str] = {}  # each kernel's lasting fault; one that may pass is not kept
         for name in _SECTIONS:
             setattr(self, name, self._checked(name))
 

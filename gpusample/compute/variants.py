@@ -7,7 +7,7 @@ import torch
 
 from gpusample_kernels.spec import Counter, tile_columns
 
-PARAMETERS = ("out", "weights", "values", "rows", "sizes", "positions", "counter", "inverse")  # those that choose one
+PARAMETERS = ("out", "weights", "values", "rows", "sizes", "positions", "counter", "inverse")  # a variant's sources
 
 
 class Layout(NamedTuple):

@@ -57,7 +57,9 @@ def _refuse(weights: torch.Tensor, needed: int, row: int | None = None) -> None:
     """Say what a kernel found wrong with a vector of weights, or with a matrix's row."""
     name = "weights" if row is None else f"weights[{row}]"
     refuse_bad(weights, name)
-    if row is not None and (weights.double() / 2).sum() >= 2.0**1023 * (1 - 2.0**-40):  # in any order
+    if row is not None and (weights.double() / 2).sum() >= 2.0**1023 * (
+        1 - 2.0**-40
+    ):  # some order of adding would overflow
         raise InvalidInput(f"the sum of {name} is too large for a float64: scale that row down")
     if (positives := int(weights.count_nonzero())) < needed:
         few = f"only {positives} weights are positive" if row is None else f"{name} has only {positives} positive ones"

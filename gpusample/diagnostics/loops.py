@@ -91,14 +91,14 @@ class Watch(Observer):
     integrated = False  # whether an integration looks after it under the trainer that is running
     seeds_samples = False  # whether it was given to a loader with seed_samples=True
     _snapshots = False  # whether its loader keeps the states that it took while fetching ahead
-    _restarted: Cursor | None = None  # gets its warning unless it is a peek
+    _restarted: Cursor | None = None  # an iteration that restarted an epoch; it warns unless it is a peek
     _peek: Any = None  # where the newest iteration began, and the state's point then
 
     def __init__(self) -> None:
         self._warned: set[str] = set()
         self._agreement = self._reweight = Agreement()
         self._peeks = self._reweights = 0
-        self._repeats: Any = weakref.WeakKeyDictionary()  # for a cursor, how many just before it started where it did
+        self._repeats: Any = weakref.WeakKeyDictionary()  # for each iteration, how many in a row had the same start
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_repeats": {}, "_restarted": None}

@@ -153,7 +153,7 @@ def _fault_of_a_fit(schedule: Schedule, epoch: int, loop: Any, loader: Any) -> s
     spent = batches.is_last_batch and batches.current.completed == batches.current.processed
     if spent and loop.restarting and epoch == loop.epoch_progress.current.started:
         return "with max_steps, Lightning skips nearly all of the epoch that follows an end-of-epoch checkpoint"
-    early = getattr(loader, "num_workers", 0) and not hasattr(loader, "seed_samples")  # gpusample's start theirs late
+    early = getattr(loader, "num_workers", 0) and not hasattr(loader, "seed_samples")  # ours start workers late
     if early and cursor and cursor.items and cursor.shard.epoch != epoch:
         return f"Lightning started the workers before set_epoch({epoch}), so an earlier epoch's order will be replayed"
     return None

@@ -12,7 +12,7 @@ from ..orders.base import Kernels
 from ..orders.permutation import network
 from .shuffles import randperm
 
-_SMALL = 2**13  # elements, up to which making views of them takes longer than a tensor of indices
+_SMALL = 2**13  # up to this many elements, making indices and gathering is the quicker way
 _COMMON = (torch.int64, torch.int32, torch.float32, torch.float64)  # `index_select` lacks some of the others
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 

@@ -77,7 +77,7 @@ def _correct(loop: dict[str, Any], epoch: int) -> None:
         batches.update(current=dict.fromkeys(batches["current"], 0), is_last_batch=False)
         batches["total"]["completed"] += unclosed
         loop["epoch_loop.state_dict"]["_batches_that_stepped"] += unclosed
-        loop["state_dict"].pop("combined_loader", None)  # its loaders may be others
+        loop["state_dict"].pop("combined_loader", None)  # the next epoch may have other loaders
 
 
 def _is_stateful(loader: Any) -> bool:
@@ -119,7 +119,7 @@ class SamplerCallback(_Callback):
         return process(loader)
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        strategy = trainer.strategy  # it is shown each loader before Lightning takes its length, and no callback is
+        strategy = trainer.strategy  # unlike a callback, it sees each loader before Lightning takes its length
         self._set(
             strategy, "process_dataloader", functools.partial(self._take_on, trainer, strategy.process_dataloader)
         )
@@ -167,7 +167,7 @@ class SamplerCallback(_Callback):
             self._cycle(feed)
             if states is not None or epoch:
                 feed.resume(saved.get(feed.number), epoch, batches if within else None)
-                if not isinstance(feed.loader, SharesState):  # whose iterators start late
+                if not isinstance(feed.loader, SharesState):  # gpusample's own iterators have not started yet
                     combined._iterator.iterators[feed.number] = iter(feed.loader)
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:

@@ -55,7 +55,7 @@ class Seeded:
         self._guard = contextlib.nullcontext if loader.num_workers else generators.borrowed
 
     def start_worker(self, number: int) -> None:
-        object.__setattr__(torch.utils.data.get_worker_info(), "dataset", self._dataset)  # users' code expects its own
+        object.__setattr__(torch.utils.data.get_worker_info(), "dataset", self._dataset)  # not the wrapper
         if self._start is not None:
             self._start(number)
         generators.use_numpys_default()

@@ -60,7 +60,7 @@ class TorchSupply:
 
     def _recover(self, error: BaseException) -> None:
         """Only a batch's own error skips it. After Ctrl-C, a dead worker or the sampler's error, it is loaded anew."""
-        consumed = getattr(self._iterator, "_rcvd_idx", self._taken + 1) > self._taken  # only workers count it
+        consumed = getattr(self._iterator, "_rcvd_idx", self._taken + 1) > self._taken  # absent without workers
         self.skipped = consumed and isinstance(error, Exception) and not self._failures
         self._taken += self.skipped
         if not self.skipped and (consumed or "DataLoader timed out" not in str(error)):
@@ -69,5 +69,5 @@ class TorchSupply:
 
     def close(self) -> None:
         iterator, self._iterator = self._iterator, None
-        if hasattr(iterator, "_shutdown_workers") and iterator is not self._loader._iterator:  # else they persist
+        if hasattr(iterator, "_shutdown_workers") and iterator is not self._loader._iterator:  # persistent ones stay
             iterator._shutdown_workers()

@@ -17,7 +17,7 @@ from .lanes import Lanes
 
 Kernels = Any  # the module gpusample_kernels.cpu, or its twin gpusample_kernels.gpu
 Fields = dict[str, str]  # the parts of a description, by name
-PAST_FIELDS = ("stages", "sources", "reweights")  # those of `Order.past` that ranks need not compare
+PAST_FIELDS = ("stages", "sources", "reweights")  # the fields of `Order.past`, which ranks need not compare
 
 
 # lookup(order, seed, epoch, positions) computes that order's indices there, wherever the caller wants them.
@@ -54,7 +54,7 @@ class Order(ABC):
     description: str  # a kind and name=value fields: all that fixes the sequence, the seed aside
 
     lanes: Lanes | None = None  # if it keeps its reads local to ranks and workers
-    joined = False  # whether those go on through the epochs, and do not start again with each
+    joined = False  # whether the lanes go on through the epochs, instead of starting again with each
     parts: tuple["Order", ...] = ()  # the orders that it reads
     _table: Table | None = None
 

@@ -70,7 +70,7 @@ class CustomOrder(NumberedOrder):
 
     _limit = checks.MAX_ITEMS  # the size of the dataset, once a loader has said it
     _batches = False  # whether that loader takes each item for a batch
-    _running: tuple[tuple[int, int], Listing] | None = None  # is never listed again while it may be being read
+    _running: tuple[tuple[int, int], Listing] | None = None  # kept, so that an epoch cannot change while it is read
 
     def __init__(self, source: Any, seed: int) -> None:
         if isinstance(source, Iterator) and not isinstance(source, Sized | torch.utils.data.Sampler):

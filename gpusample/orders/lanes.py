@@ -14,7 +14,7 @@ class Lanes(NamedTuple):
 
     lanes: int = 1
     workers: int = 1
-    step: int = 1  # the positions in one, of all ranks. With one worker it makes no difference
+    step: int = 1  # all ranks' positions in a step. It matters only with several workers
 
     @classmethod
     def checked(cls, lanes: int, workers: int = 1, global_batch_size: int | None = None) -> "Lanes":

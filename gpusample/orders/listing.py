@@ -42,7 +42,9 @@ def _items(given: Iterable[Any], length: int | None) -> list[Any]:
     items, count = [], 0
     for item in map(_plain, given):
         items.append(item)
-        size = len(item) if isinstance(item, list) else len(item) // 4 if type(item) is tuple else 1  # or it is a key
+        size = (
+            len(item) if isinstance(item, list) else len(item) // 4 if type(item) is tuple else 1
+        )  # a short tuple is a key
         if (count := count + (size or 1)) > MOST_UNSIZED:
             raise ValueError(
                 f"source has no len() and has given over {MOST_UNSIZED:,} indices, so it seems endless. Let it give "
@@ -57,7 +59,7 @@ class Listing:
     `length` is the number of items expected, if that is known. At most one more is taken.
     """
 
-    _ends: np.ndarray | None = None  # of the batches
+    _ends: np.ndarray | None = None  # where each batch ends among the indices
     _keys: list[Any] | None = None
 
     def __init__(self, given: Iterable[Any], length: int | None) -> None:

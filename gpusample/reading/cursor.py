@@ -37,10 +37,10 @@ class Cursor:
     """
 
     status: Status = "running"
-    interrupted = False  # whether what was prepared for it is void
+    interrupted = False  # whether the items computed ahead for it must be thrown away
     saved = False  # whether a state was taken from it
     owner: Any = None  # a weak reference to the loader or batch sampler, if there is one
-    rest: Iterator[Any] = iter(())  # of the newest piece
+    rest: Iterator[Any] = iter(())  # the items of the newest piece that have not been taken
 
     def __init__(self, shard: Shard, batching: Batching | None) -> None:
         self.origin = Point(shard.epoch, shard.position)

@@ -47,7 +47,7 @@ class Look:
 
     def __init__(self, progress: Progress, cursor: Cursor) -> None:
         self.progress, self.cursor, self.calls = progress, cursor, set[Place | None]()
-        self.size: int | None = None  # the cursor's items in a batch, if those are what counts the batches
+        self.size: int | None = None  # the most items that a peek takes; None where torch's iterator counts instead
 
     def undo(self) -> None:
         self.progress.undo(self.cursor)
@@ -103,5 +103,5 @@ def watch(progress: Progress, cursor: Cursor, made_at: Place | None) -> Look | N
     if look.calls and (frame := callers.frame_of("BatchSampler.__iter__")):  # torch's
         look.size = frame.f_locals["self"].batch_size
     else:
-        look.calls.discard(made_at)  # as `list` does, it both made the iterator and read it
+        look.calls.discard(made_at)  # a call such as list(loader) both makes the iterator and reads it, and is no peek
     return look

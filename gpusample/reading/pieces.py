@@ -61,7 +61,7 @@ def of_samples(schedule: Schedule, shard: Shard, total: int | None) -> Iterator[
         for first in range(0, len(values), size):
             if numbered:
                 yield _decoded(schedule, shard, values[first : first + size])
-            else:  # each int is made when asked for, which beats a list. Only a reversed array knows its length
+            else:  # quicker than a list. It is reversed twice, since only that iterator reports its length
                 yield reversed(array.array("q", values[first : first + size][::-1].tobytes()))
 
 

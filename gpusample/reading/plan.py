@@ -1,4 +1,4 @@
-"""Where a sampler's next iteration starts. docs/loops.md gives the rules as a table."""
+"""Where a sampler's next iteration starts. docs/loops.md gives the rules."""
 
 from typing import Literal, NamedTuple
 
@@ -17,8 +17,8 @@ class Point(NamedTuple):
 class Shift(NamedTuple):
     """A caller that counts epochs from below a loaded state's, as wrappers that restart at 0 do."""
 
-    said: int  # its latest number
-    meant: int  # the epoch that this stands for
+    said: int  # the number that it last gave to set_epoch
+    meant: int  # the epoch that this number stands for
 
 
 class Plan(NamedTuple):
@@ -28,8 +28,8 @@ class Plan(NamedTuple):
     start: Point = Point(0, 0)
     loaded: Point | None = None  # in force until an iteration finishes or starts a later epoch
     asked: int | None = None  # the epoch last set
-    fresh: bool = False  # whether no sample was drawn since it was set
-    redirected: bool = False  # whether it was set after the newest iteration began
+    fresh: bool = False  # whether no sample was drawn since the last set_epoch
+    redirected: bool = False  # whether set_epoch came after the newest iteration began
     shift: Shift | None = None
 
     def _after(self, epoch: int) -> Point:

@@ -70,10 +70,10 @@ class Progress:
 
     observer = Observer()
     cycling = False
-    _newest: Cursor | None = None  # while it can be undone
+    _newest: Cursor | None = None  # the iteration that began last, for as long as it could prove to be a peek
 
     def __init__(self, plan: Plan) -> None:
-        self._tracks = [Track(plan)]  # the followed one is last. Before it are the one it displaced, and any that run
+        self._tracks = [Track(plan)]  # the state follows the last. Earlier ones still run, or await a peek's undoing
 
     def __getstate__(self) -> dict[str, Any]:
         self.catch_up()
@@ -127,7 +127,7 @@ class Progress:
         self._tracks, self._newest = [Track(self.now().plan.load(point))], None
 
     def next_start(self, redirected: Cursor | None) -> Point:
-        """Of a new iteration, or of one that a load has redirected. That stops if it is sent to its epoch's end."""
+        """Where a new or redirected iteration starts. A redirected one that is sent to its epoch's end stops there."""
         track = self.now()
         stops = redirected and track.point.position == FINISHED and track.point.epoch >= redirected.origin.epoch
         return track.point if stops else track.plan.start
@@ -142,7 +142,7 @@ class Progress:
             self.follow(self._tracks[-2].cursor)
 
     def stop(self, cursor: Cursor, status: Status) -> None:
-        """One that is dropped inside a running loop, after one item or behind that loop, was a look."""
+        """An iteration dropped inside a running loop is undone, unless it took several items and passed that loop."""
         try:
             self.catch_up(cursor if status == "ended" else None)
         finally:

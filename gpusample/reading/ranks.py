@@ -23,7 +23,7 @@ class Ranks:
     """The arguments, else `group`, else a trainer's ranks, else the default process group, else one process."""
 
     trainers: tuple[int, int] | None = None  # the data-parallel rank and size, once an integration has said them
-    arguments = "rank= and num_replicas="  # as its sampler calls them
+    arguments = "rank= and num_replicas="  # the names that an error advises
     _origin: _Origin | None = None
 
     def __init__(self, rank: int | None, world: int | None, group: Any = None) -> None:

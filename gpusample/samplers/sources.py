@@ -81,7 +81,7 @@ def read_sources(given: Any, lanes: int) -> tuple[list[int], dict[int, Nested], 
                 "sources to a run, it must be a MixtureSampler from the first step, if only of one source"
             )
         sizes[i] = size = order.dataset_size
-        if order.description == f"shuffle size={size} num_samples={size}":  # what a source gets anyway
+        if order.description == f"shuffle size={size} num_samples={size}":  # the same as giving its size
             continue
         if lanes > 1 and isinstance(order, ChunkOrder):
             order = ChunkOrder(order.sizes, order.window, Lanes.checked(lanes))
