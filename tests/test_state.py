@@ -1,4 +1,4 @@
-"""The table of epochs in docs/loops.md, row by row, and the saved state."""
+"""Each rule for epochs in docs/loops.md, and the saved state."""
 
 import copy
 import io

@@ -61,7 +61,7 @@ def test_no_size_seed_or_position_recompiles(triton_device):
 def test_the_manual_has_each_kernels_instructions_and_bytes(triton_device):
     from bench import instructions
 
-    table = (ROOT / "docs/benchmarks.md").read_text().partition("## The Triton kernels")[2]
+    table = (ROOT / "docs/results/instructions.md").read_text()
     stated = [
         tuple(float(cell.replace(",", "")) for cell in row)
         for row in re.findall(r"\| ([\d,.]+) \| ([\d,.]+) \|\n", table)
