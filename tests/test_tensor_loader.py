@@ -57,3 +57,12 @@ def test_a_tensor_dataset_with_a_transform_is_refused():
 
     with pytest.raises(TypeError, match="Doubled overrides __getitem__"):
         gs.TensorLoader(Doubled(torch.ones(3)), batch_size=1)
+
+
+@pytest.mark.parametrize(
+    "view", [lambda: np.zeros(4)[::-1], lambda: np.zeros(4, ">u2"), lambda: np.zeros(4, "i1,f8")["f1"]]
+)
+def test_an_array_that_torch_cannot_view_is_followed_like_any_other(view):
+    loader = gs.TensorLoader(plain := np.zeros(4), odd := view(), batch_size=4, shuffle=True, seed=1)
+    plain[:] = odd[:] = range(4)
+    assert [rows.tolist() for rows in next(iter(loader))] == [list(gs.Permutation(4, 1))] * 2

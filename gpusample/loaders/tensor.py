@@ -8,6 +8,7 @@ import torch
 from torch.utils.data import Subset, TensorDataset
 
 from ..basics import memory
+from ..devices.choice import CPU
 from ..diagnostics import trainers
 from ..diagnostics.loops import watch_of
 from ..reading.reader import Reader
@@ -22,11 +23,27 @@ Tensors = tuple[torch.Tensor, ...] | dict[Any, torch.Tensor]
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}  # torch gathers only these
 
 
-def _as_tensor(name: str, value: Any) -> torch.Tensor:
+class _OddArray:
+    """An array that no tensor can view, for its byte order or its strides. A copy would miss later changes to it."""
+
+    device = CPU
+
+    def __init__(self, array: np.ndarray) -> None:
+        self._array, self.dtype, self.shape = array, array.dtype.newbyteorder("="), array.shape
+
+    def __len__(self) -> int:
+        return len(self._array)
+
+    def index_select(self, dim: int, indices: torch.Tensor) -> torch.Tensor:
+        return torch.from_numpy(self._array[indices.numpy()].astype(self.dtype, "C"))
+
+
+def _as_tensor(name: str, value: Any) -> Any:
     if isinstance(value, np.ndarray) and not isinstance(value, np.ma.MaskedArray) and value.dtype.kind in "biufc":
-        if not value.dtype.isnative or any(stride < 0 or stride % value.itemsize for stride in value.strides):
-            value = np.ascontiguousarray(value, value.dtype.newbyteorder("="))
-        value = memory.to_be_read(value)
+        odd = not value.dtype.isnative or any(stride < 0 or stride % value.itemsize for stride in value.strides)
+        value = _OddArray(value) if odd and value.ndim else memory.to_be_read(value)
+    if isinstance(value, _OddArray):
+        return value
     if isinstance(value, Subset):
         raise TypeError(f"{name} is a Subset: pass its dataset, and sampler=SubsetRandomSampler(subset.indices)")
     if not isinstance(value, torch.Tensor) or value.ndim == 0:
@@ -155,7 +172,7 @@ class TensorLoader(SharesState):
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """`isinstance` asks for it, and that is all that `accelerator.prepare` does with an unknown loader."""
+        # `isinstance` asks for this, and that is all that `accelerator.prepare` does with an unknown loader.
         if message := trainers.passed_over():
             watch_of(self._source).warn(message)
         return type(self)
