@@ -83,7 +83,7 @@ def test_a_new_batch_size_on_torchs_batch_sampler_takes_effect():
 def test_any_other_change_is_refused(load):
     loader = load(theirs := data.SubsetRandomSampler([1, 2, 3]))
     theirs.indices[0] = 9
-    with pytest.raises(ValueError, match="indices of torch's SubsetRandomSampler has changed.*new loader"):
+    with pytest.raises(ValueError, match="SubsetRandomSampler has had its indices changed.*new loader"):
         flat(loader)
 
 

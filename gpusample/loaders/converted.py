@@ -61,7 +61,7 @@ class Original:
                 setattr(self._ours, name, value)
             else:
                 raise ValueError(
-                    f"the {name} of torch's {type(self._theirs).__name__} has changed since a gpusample loader "
+                    f"torch's {type(self._theirs).__name__} has had its {name} changed since a gpusample loader "
                     "replaced that with its own, which cannot follow: make a new loader"
                 )
             self._marks[name] = new
