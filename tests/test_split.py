@@ -137,6 +137,8 @@ def test_indices_are_still_ints_in_another_process(dumps):
 )
 @pytest.mark.parametrize("n", [10, 1000, 12_345])
 def test_float32_fractions_are_rounded_as_in_torch(fractions, n):
+    if np.__version__ < "2" and not isinstance(fractions, torch.Tensor):
+        pytest.skip("NumPy 1 adds them in float64, so torch refuses them too")
     theirs = torch.utils.data.random_split(range(n), fractions)
     assert list(map(len, gs.random_split(n, fractions, seed=1))) == list(map(len, theirs))
 
