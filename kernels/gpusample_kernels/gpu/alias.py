@@ -116,7 +116,8 @@ def _stored_scaling(state_ptr: tl.tensor) -> tl.tuple:
 @triton.jit
 def _surplus(bits: tl.tensor, items: tl.tensor, count: tl.tensor, scaling: tl.tuple, gifts: tl.tuple) -> tl.tensor:
     """Of the units that rounding left over, each drawable item before `cut` gets one, and `lucky` gets the rest."""
-    (cut, lucky, bonus), units = gifts, _units(bits, scaling)
+    cut, lucky, bonus = gifts
+    units = _units(bits, scaling)
     units += ((units > 0) & (items < u32(cut))).to(tl.int64) + tl.where(items == u32(lucky), bonus, 0)
     return tl.where(items < u32(count), units - BUCKET, 0)
 
@@ -133,7 +134,8 @@ def _largest_kernel(state_ptr: tl.tensor, weights_ptr: tl.tensor, count: tl.uint
 
 @kernel
 def _total_kernel(state_ptr: tl.tensor, weights_ptr: tl.tensor, count: tl.uint64, stretch: tl.uint64) -> None:
-    (first, end), (left, top) = _stretch(count, stretch), _alignment(_largest(state_ptr, weights_ptr))
+    first, end = _stretch(count, stretch)
+    left, top = _alignment(_largest(state_ptr, weights_ptr))
     low, high = tl.zeros([TILE], tl.uint64), tl.zeros([TILE], tl.uint64)
     while first < end:
         fixed = _fixed(_tile(weights_ptr, first, end, tl.arange(0, TILE)), left, top)
@@ -144,7 +146,9 @@ def _total_kernel(state_ptr: tl.tensor, weights_ptr: tl.tensor, count: tl.uint64
 
 @kernel
 def _units_kernel(state_ptr: tl.tensor, weights_ptr: tl.tensor, count: tl.uint64, stretch: tl.uint64) -> None:
-    (first, end), largest, programs = _stretch(count, stretch), _largest(state_ptr, weights_ptr), tl.num_programs(0)
+    first, end = _stretch(count, stretch)
+    largest = _largest(state_ptr, weights_ptr)
+    programs = tl.num_programs(0)
     low, high = tl.sum(_parts(state_ptr, PART_LOW, programs)), tl.sum(_parts(state_ptr, PART_HIGH, programs))
     left, top = _alignment(largest)
     scale, shift = _scaling(u64(count), (high + ((low - (high << 32)) >> 32)) >> 32, low)
@@ -171,7 +175,9 @@ def _sums_kernel(
     count: tl.uint64, stretch: tl.uint64, groups: tl.uint64, GROUP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Write a zero, then each group's deficit, then each group's excess."""
-    (first, end), scaling, programs = _stretch(count, stretch), _stored_scaling(state_ptr), tl.num_programs(0)
+    first, end = _stretch(count, stretch)
+    scaling = _stored_scaling(state_ptr)
+    programs = tl.num_programs(0)
     missing = ((u64(count) << 32) - tl.sum(_parts(state_ptr, PART_GIVEN, programs))).to(tl.int64)
     drawable = u32(_parts(state_ptr, PART_DRAWABLE, programs))
     bonus = tl.maximum(missing - tl.sum(drawable).to(tl.int64), 0)

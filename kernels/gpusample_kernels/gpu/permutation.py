@@ -19,7 +19,8 @@ def _block_kernel(
     size: tl.uint64, key: tl.uint64, low_bits: tl.uint64, rows: tl.uint64, pairs: tl.uint64,
     k0: tl.uint64, k1: tl.uint64, k2: tl.uint64, k3: tl.uint64, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    (first, mine), offsets = share(count, BLOCK), as_stored(out_ptr, BLOCK)
+    first, mine = share(count, BLOCK)
+    offsets = as_stored(out_ptr, BLOCK)
     net, tweak = (size, key, low_bits, rows, pairs, k0, k1, k2, k3), word(u64(key), read_counter(counter_ptr, counter))
     place = u64(start) + first * u64(step)
     if (u64(size) >> 31 == 0) & (mine == BLOCK):

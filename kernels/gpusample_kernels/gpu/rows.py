@@ -44,7 +44,7 @@ def _shuffle_kernel(
     if COLUMNS > 1 and (u64(width) | u64(stride)) % UNIT == 0:
         _move(out_ptr, rows_ptr, targets, sources, used, mine, COLUMNS, UNIT)
     else:
-        _move(out_ptr, rows_ptr, targets, sources, used, mine, min(COLUMNS, 128), 1)
+        _move(out_ptr, rows_ptr, targets, sources, used, mine, COLUMNS if COLUMNS < 128 else 128, 1)
 
 
 def shuffle_rows(out: torch.Tensor, rows: torch.Tensor, net: Network, start: int) -> None:

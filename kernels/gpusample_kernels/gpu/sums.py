@@ -44,15 +44,31 @@ def value_of(values_ptr: tl.tensor, count: tl.tensor, node: tl.tensor, HEIGHT: t
 
 
 @triton.jit
+def _stored(first_ptr: tl.tensor, left: tl.tensor, NUMBER: tl.constexpr) -> tl.tensor:
+    value = load_floats(first_ptr + NUMBER, left > NUMBER)
+    return _nan_unless(value >= 0, value.to(tl.float64))
+
+
+@triton.jit
+def _parent(first_ptr: tl.tensor, left: tl.tensor, NUMBER: tl.constexpr) -> tl.tensor:
+    total = _stored(first_ptr, left, NUMBER * FANOUT)
+    for child in tl.static_range(1, FANOUT):
+        total += _stored(first_ptr, left, NUMBER * FANOUT + child)
+    return total
+
+
+@triton.jit
 def _value(first_ptr: tl.tensor, left: tl.tensor, NUMBER: tl.constexpr, HEIGHT: tl.constexpr) -> tl.tensor:
-    """The same for the NUMBER-th node over the `left` values from `first_ptr` on."""
+    """The NUMBER-th node at that height over the `left` values from `first_ptr` on."""
+    tl.static_assert(HEIGHT <= 2)
     if HEIGHT == 0:
-        value = load_floats(first_ptr + NUMBER, left > NUMBER)
-        total = _nan_unless(value >= 0, value.to(tl.float64))
+        total = _stored(first_ptr, left, NUMBER)
+    elif HEIGHT == 1:
+        total = _parent(first_ptr, left, NUMBER)
     else:
-        total = _value(first_ptr, left, NUMBER * FANOUT, HEIGHT - 1)
+        total = _parent(first_ptr, left, NUMBER * FANOUT)
         for child in tl.static_range(1, FANOUT):
-            total += _value(first_ptr, left, NUMBER * FANOUT + child, HEIGHT - 1)
+            total += _parent(first_ptr, left, NUMBER * FANOUT + child)
     return total
 
 
@@ -73,8 +89,12 @@ def _level_kernel(
 def _fold(values: tl.tensor) -> tl.tensor:
     """The sums of each eight, from left to right. `tl.sum` would choose its own order."""
     even, odd = tl.split(tl.reshape(values, [values.shape[0] // FANOUT, 2, 2, 2]))
-    (a, c), (b, d) = tl.split(even), tl.split(odd)
-    (v0, v4), (v1, v5), (v2, v6), (v3, v7) = tl.split(a), tl.split(b), tl.split(c), tl.split(d)
+    a, c = tl.split(even)
+    b, d = tl.split(odd)
+    v0, v4 = tl.split(a)
+    v1, v5 = tl.split(b)
+    v2, v6 = tl.split(c)
+    v3, v7 = tl.split(d)
     return v0.to(tl.float64) + v1 + v2 + v3 + v4 + v5 + v6 + v7
 
 
@@ -88,7 +108,8 @@ def _tiles_kernel(
     sums_ptr: tl.tensor, weights_ptr: tl.tensor, width: tl.uint64, size: tl.uint64, TILE: tl.constexpr
 ) -> None:
     """The second level of long rows, from loads in which neighbouring threads have neighbouring weights."""
-    (row, first), offsets = share_of_row(size, TILE), tl.arange(0, TILE)
+    row, first = share_of_row(size, TILE)
+    offsets = tl.arange(0, TILE)
     start, left = row * size.to(tl.int64) + first, (size.to(tl.int64) - first).to(tl.int32)
     if (start % 8 == 0) & (left >= TILE):  # loads of 16 bytes
         sums = _two_levels(load_floats(weights_ptr + start // 8 * 8 + offsets, True))
