@@ -25,8 +25,7 @@ def test_every_kernel_compiles_without_spills_or_inexact_arithmetic(target):
     reports = json.loads(python(Path(__file__).with_name("compile_all.py"), target, TRITON_INTERPRET=0).stdout)
     source = "".join(path.read_text() for path in (ROOT / "kernels/gpusample_kernels/gpu").glob("*.py"))
     assert {report["kernel"] for report in reports} == set(re.findall(r"@kernel\ndef (\w+)", source))
-    allowed = 24 if triton.__version__.startswith("3.4.") else 0  # bytes, which that release spills in the permutation
-    assert [report for report in reports if report["spills"] > allowed or report["inexact"]] == []
+    assert [report for report in reports if report["spills"] or report["inexact"]] == []
     assert target == "gfx942" or all(report["wide_stores"] for report in reports if report["kernel"] == "_block_kernel")
 
 
