@@ -142,6 +142,16 @@ def test_a_state_of_format_1_goes_on():
     assert listed(sampler.sample(20)) == reference.priority_draws(2**63, [1, 0, 2, 5], 5, 20)
 
 
+def test_a_new_seed_applies_from_the_next_draw(device):
+    sampler = filled([1, 0, 2, 5], device=device)
+    sampler.sample(5)
+    sampler.seed = 2**63
+    with pytest.raises(ValueError, match="seed"):
+        sampler.seed = -1
+    assert listed(sampler.sample(20)) == reference.priority_draws(2**63, [1, 0, 2, 5], 5, 20)
+    assert sampler.seed == sampler.state_dict()["seed"] == 2**63
+
+
 def test_a_copy_has_priorities_and_draws_of_its_own():
     sampler = filled([1, 2, 3])
     twins = [copy.copy(sampler), copy.deepcopy(sampler), pickle.loads(pickle.dumps(sampler))]

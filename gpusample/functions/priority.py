@@ -77,7 +77,7 @@ class PrioritySampler:
         device: Device | None = None,
     ) -> None:
         self._capacity = checks.integer("capacity", capacity, 1, 2**31 - 1)
-        self._set_seed(seeds.resolve(seed, generator))
+        self.seed = seeds.resolve(seed, generator)
         chosen = getattr(generator, "device", torch.get_default_device()) if device is None else device
         self._target, self._forks = Target(choice.target_for(chosen).device), forks.depth
         if self.device.type not in ("cpu", "cuda"):
@@ -89,8 +89,15 @@ class PrioritySampler:
         )
         self._status = torch.zeros(4, dtype=torch.int64, device=self.device)
 
-    def _set_seed(self, seed: int) -> None:
-        self._seed, self._key = seed, seeds.key(b"priorities", seed)
+    @property
+    def seed(self) -> int:
+        """The seed. A new one applies from the next draw, but a CUDA graph keeps the one that it was captured with."""
+        return self._seed
+
+    @seed.setter
+    def seed(self, seed: int) -> None:
+        self._seed = checks.integer("seed", seed, 0, checks.MAX_SEED)
+        self._key = seeds.key(b"priorities", self._seed)
 
     @property
     def capacity(self) -> int:
@@ -237,4 +244,4 @@ class PrioritySampler:
         with _turn:
             self._tree.copy_(_tree_of(np.abs(priorities)))
             self._status[0] = draws  # an error that has not been reported still will be
-            self._set_seed(seed)
+            self.seed = seed
