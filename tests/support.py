@@ -79,7 +79,8 @@ def python(*arguments, check=True, timeout=240, cwd=None, preexec_fn=None, **cha
             try:
                 child.wait(20)
             finally:
-                os.killpg(child.pid, signal.SIGKILL)
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(child.pid, signal.SIGKILL)
             raise
     assert not check or child.returncode == 0, f"{out[-3000:]}\n{err[-6000:]}"
     return subprocess.CompletedProcess(command, child.returncode, out, err)

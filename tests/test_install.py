@@ -111,3 +111,20 @@ for thread in threads:
 print(os.wait()[1], names.count("write_small"))
 """
     assert python("-c", code, NUMBA_CACHE_LOCATOR_CLASSES="IPythonCacheLocator").stdout == "0 1\n"
+
+
+def test_a_fork_waits_for_a_compiler_that_logs_whatever_was_imported_first():
+    code = """
+import gpusample_kernels, logging, os, threading, time
+busy = threading.Event()
+def compile():
+    busy.set()
+    time.sleep(0.5)
+    print(logging.getLogger("compiler").name, flush=True)
+threading.Thread(target=gpusample_kernels.loaded_once(compile)).start()
+busy.wait()
+if not os.fork():
+    os._exit(0)
+print(os.wait()[1])
+"""
+    assert python("-c", code, timeout=20).stdout == "compiler\n0\n"

@@ -6,6 +6,7 @@ docs/format.md defines the results.
 
 import functools
 import gc
+import logging  # noqa: F401  a fork takes the newest lock first, and code under ours logs, so its lock must be older
 import os
 import threading
 from collections.abc import Callable
