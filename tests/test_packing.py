@@ -197,7 +197,7 @@ def test_loaders_deliver_the_sequences_and_ours_resumes_with_its_samples_seeds(w
 
 
 SOURCES = {
-    "packed": lambda **o: [make(**o), gs.PackingSampler([50, 3, 20], 32, whole=True, **{"seed": 1} | o)],
+    "packed": lambda **o: [make(**o), gs.PackingSampler([690, 3, 20], 32, whole=True, **{"seed": 1} | o)],
     "batches": lambda **o: [
         gs.GroupedBatchSampler.by_length(LENGTHS, max_tokens=300, **{"seed": 1} | o),
         gs.BatchSampler(gs.RandomSampler(11, **{"seed": 1} | o), 4),
@@ -213,10 +213,12 @@ def passes(source, first):
 
 
 @pytest.mark.parametrize("kind", SOURCES)
-def test_a_mixture_reads_each_source_pass_after_pass_in_exact_shares(device, kind):
+def test_a_mixture_reads_each_source_pass_after_pass_in_exact_shares(device, kind, monkeypatch):
     options = {"num_samples": 1100, "stages": {1024: [1, 3]}, "seed": 5}
     sizes, own = [200, 3 if kind == "packed" else 11], SOURCES[kind]()
-    items = [take(passes(source, first), 1200) for source, first in zip(own, (0, 200), strict=True)]
+    with monkeypatch.context() as patch:
+        patch.setenv("GPUSAMPLE_BACKEND", "cpu")  # hundreds of passes, too many for Triton's interpreter
+        items = [take(passes(source, first), 1200) for source, first in zip(own, (0, 200), strict=True)]
     draws = {j: (2000, lambda epoch, p, j=j: 1000 * p + 500 * j) for j in (0, 1)}
     index = reference.mixture(5, sizes, [3, 1], 1100, options["stages"].items(), draws)
     chosen = [divmod(index(e, p), 1000) for e, p in [*((0, p) for p in range(1100)), *((1, p) for p in range(50))]]
