@@ -1,6 +1,7 @@
 """`PackingSampler`, `PackedDataset`, and mixtures of sequences or batches."""
 
 import itertools
+import os
 import pickle
 
 import numpy as np
@@ -196,8 +197,13 @@ def test_loaders_deliver_the_sequences_and_ours_resumes_with_its_samples_seeds(w
     assert column(new, "noise") == column(whole[3:], "noise")
 
 
+def packed(lengths, **options):
+    return [make(**options), gs.PackingSampler(lengths, 32, whole=True, **{"seed": 1} | options)]
+
+
 SOURCES = {
-    "packed": lambda **o: [make(**o), gs.PackingSampler([690, 3, 20], 32, whole=True, **{"seed": 1} | o)],
+    "packed": lambda **o: packed([50, 3, 20], **o),
+    "packed, longer": lambda **o: packed([690, 3, 20], **o),
     "batches": lambda **o: [
         gs.GroupedBatchSampler.by_length(LENGTHS, max_tokens=300, **{"seed": 1} | o),
         gs.BatchSampler(gs.RandomSampler(11, **{"seed": 1} | o), 4),
@@ -214,8 +220,10 @@ def passes(source, first):
 
 @pytest.mark.parametrize("kind", SOURCES)
 def test_a_mixture_reads_each_source_pass_after_pass_in_exact_shares(device, kind, monkeypatch):
+    if kind == "packed" and device.type == "cpu" and os.environ["GPUSAMPLE_BACKEND"] == "triton":
+        pytest.skip("too many passes for Triton's interpreter, which runs the longer source")
     options = {"num_samples": 1100, "stages": {1024: [1, 3]}, "seed": 5}
-    sizes, own = [200, 3 if kind == "packed" else 11], SOURCES[kind]()
+    sizes, own = [200, 11 if kind == "batches" else 3], SOURCES[kind]()
     with monkeypatch.context() as patch:
         patch.setenv("GPUSAMPLE_BACKEND", "cpu")  # hundreds of passes, too many for Triton's interpreter
         items = [take(passes(source, first), 1200) for source, first in zip(own, (0, 200), strict=True)]
