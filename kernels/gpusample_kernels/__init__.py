@@ -6,7 +6,7 @@ docs/format.md defines the results.
 
 import functools
 import gc
-import logging  # noqa: F401  a fork takes the newest lock first, and code under ours logs, so its lock must be older
+import logging  # noqa: F401  see `fork_safe_lock`
 import os
 import threading
 from collections.abc import Callable
@@ -17,7 +17,11 @@ Loaded = TypeVar("Loaded")
 
 
 def fork_safe_lock() -> AbstractContextManager[Any]:
-    """A lock for threads. A fork waits for it, so that no child inherits half-finished work."""
+    """A lock for threads. A fork waits for it, so that no child inherits half-finished work.
+
+    A fork takes the locks in the reverse of the order in which they were registered. `logging` is imported first, so
+    its lock is taken after this one. Otherwise a thread that logs while it holds this lock would hang the fork.
+    """
     lock = threading.RLock()
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
