@@ -10,13 +10,13 @@ import torch
 from gpusample.compute.engines import FALLBACK_WARNING
 from gpusample_kernels import plain
 
-from . import batches, bulk, files, loading, packing, processes, report, steps, storage
+from . import batches, bulk, calls, files, loading, packing, processes, report, steps, storage
 from .harness import CPU, Run
 
 JOBS = {
     job.__name__: job
     for job in (
-        *(bulk.permutation, bulk.threads, bulk.slices, bulk.weighted, bulk.mixture),
+        *(calls.calls, bulk.permutation, bulk.threads, bulk.slices, bulk.weighted, bulk.mixture),
         *(loading.iteration, loading.loaders, loading.edges, loading.starts, loading.resume),
         *(storage.chunks, storage.stages, storage.steering, batches.lengths, packing.packing, steps.steps),
         *(processes.cold, processes.fresh, processes.memory, files.files, files.tables),

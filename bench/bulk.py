@@ -21,29 +21,19 @@ def is_permutation(result: Any) -> bool:
     return bool(seen.all()) and bool((indices[1:] < indices[:-1]).any())
 
 
-def _permutation(run: Run, device: torch.device, n: int) -> None:
-    out, host = (torch.zeros(n, dtype=torch.int64, device=where) for where in (device, CPU))
-    ours, on_cpu = (functools.partial(gs.randperm, n, seed=1, out=tensor) for tensor in (out, host))
+def _permutation(run: Run, n: int) -> None:
+    out = torch.zeros(n, dtype=torch.int64)
     peers: dict[str, Any] = {"torch.randperm": lambda: torch.randperm(n, out=out)}
-    if device != CPU:
-        peers[SAME_ON_CPU] = on_cpu
-    elif not run.quick:
+    if not run.quick:
         peers["NumPy permutation"] = lambda: np.random.default_rng(0).permutation(n)
-    run.compare("permutation into a buffer", n, device, ours, peers, is_permutation, {"fill": lambda: out.fill_(1)})
-    if device != CPU:
-        pinned = host.pin_memory()
-        peers = {"torch.randperm and a copy": lambda: pinned.copy_(torch.randperm(n, out=out)), SAME_ON_CPU: on_cpu}
-        delivered, limits = (
-            functools.partial(ours, device=device, out=pinned),
-            {"pinned copy": lambda: pinned.copy_(out)},
-        )
-        run.compare("permutation delivered to the host", n, device, delivered, peers, is_permutation, limits)
+    ours = functools.partial(gs.randperm, n, seed=1, out=out)
+    run.compare("permutation into a buffer", n, CPU, ours, peers, is_permutation, {"fill": lambda: out.fill_(1)})
 
 
 def permutation(run: Run) -> None:
-    between = (10**4, 10**6) if run.devices != [CPU] else ()  # to find where the GPU starts to pay
-    for device, n in run.cases(*sorted((10**3, 10**5, 10**7, 10**8, *between)), gpu=(10**9,)):
-        _permutation(run, device, n)
+    for device, n in run.cases(10**3, 10**5, 10**7, 10**8):
+        if device == CPU:  # calls.py has the GPU's rows
+            _permutation(run, n)
     for device, n in run.cases(10**3, 10**7):
         ours, theirs = functools.partial(gs.randperm, seed=1), torch.randperm
         calls = [functools.partial(function, n, device=device) for function in (ours, theirs)]

@@ -1,6 +1,7 @@
 """Timing, and the rows that a run produces."""
 
 import importlib.util
+import itertools
 import math
 import statistics
 import time
@@ -81,15 +82,9 @@ class Run:
     def size(self, size: int) -> int:
         return min(size, TINY) if self.tiny else size
 
-    def cases(self, *sizes: int, gpu: tuple[int, ...] = (), stored: bool = True) -> Iterator[tuple[torch.device, int]]:
-        """Each device with each size. A GPU with the memory for them also gets the sizes in `gpu`.
-
-        A tiny run keeps the sizes that are not `stored`, since they cost nothing.
-        """
-        for device in self.devices:
-            room = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 0
-            fitting = (*sizes, *(size for size in gpu if 64 * size < room))
-            yield from ((device, size) for size in dict.fromkeys(map(self.size, fitting) if stored else fitting))
+    def cases(self, *sizes: int, stored: bool = True) -> Iterator[tuple[torch.device, int]]:
+        """Each device with each size. A tiny run keeps the sizes that are not `stored`, since they cost nothing."""
+        return itertools.product(self.devices, dict.fromkeys(map(self.size, sizes) if stored else sizes))
 
     def has(self, package: str) -> bool:
         if importlib.util.find_spec(package) is None:
@@ -128,15 +123,21 @@ class Run:
         peers: dict[str, Any],
         check: Callable[[Any], Any],
         limits: dict[str, Any] | None = None,
+        parts: int = 1,
     ) -> None:
-        """Time gpusample and its peers, whose results must pass `check`, and limits that do less than the job."""
+        """Time gpusample and its peers, whose results must pass `check`, and limits that do less than the job.
+
+        If a call does several `parts`, such as an epoch's batches, the time of one part is recorded.
+        """
         works = {OURS: ours, **peers, **(limits or {})}
         timings = {name: self._plan(work, None if name in (limits or ()) else check) for name, work in works.items()}
         for round_ in range(ROUNDS):  # in turn, so that a busy spell on the host falls on all
             for timing in (timing for timing in timings.values() if round_ in timing.rounds):
                 timing.samples.append(_once(timing.work, timing.calls)[0] * timing.times)
         figures = {
-            name + f" (scaled from 1/{timing.times:,.0f} of the job)" * (timing.times > 1): figure(timing.samples)
+            name + f" (scaled from 1/{timing.times:,.0f} of the job)" * (timing.times > 1): figure(
+                [seconds / parts for seconds in timing.samples]
+            )
             for name, timing in timings.items()
         }
         self.record(job, size, device, "s", figures)

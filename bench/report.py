@@ -72,7 +72,7 @@ def _paying(gains: dict[int, float]) -> str:
 def _break_even(rows: list[Row]) -> list[str]:
     """The smallest sizes from which on a GPU beats the CPU, and a fresh process beats torch's."""
     lines = []
-    for job in dict.fromkeys(row.job for row in rows if SAME_ON_CPU in row.figures):
+    for job in dict.fromkeys(row.job for row in rows if SAME_ON_CPU in row.figures and row.threads == 1):
         gains = {row.size: _ratios(row)[SAME_ON_CPU] for row in rows if row.job == job and SAME_ON_CPU in row.figures}
         lines.append(f"- {job}: the GPU pays {_paying(gains)}.")
     for peer in dict.fromkeys(name for row in rows if row.job == FRESH for name in _ratios(row) if name != IMPORT):

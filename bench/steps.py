@@ -11,18 +11,17 @@ import gpusample as gs
 from .harness import CPU, Run
 
 
-def _permutations(run: Run, device: torch.device, rows: int, n: int) -> None:
-    peers: dict[str, Any] = {"torch.rand and argsort": lambda: torch.rand(rows, n, device=device).argsort()}
-    if device == CPU:
-        generator, table = np.random.default_rng(0), np.broadcast_to(np.arange(n), (rows, n))
-        peers["NumPy permuted"] = lambda: generator.permuted(table, axis=1)
+def _permutations(run: Run, rows: int, n: int) -> None:
+    generator, table = np.random.default_rng(0), np.broadcast_to(np.arange(n), (rows, n))
+    peers: dict[str, Any] = {"torch.rand and argsort": lambda: torch.rand(rows, n).argsort()}
+    peers["NumPy permuted"] = lambda: generator.permuted(table, axis=1)
 
     def check(result: Any) -> bool:
         found = torch.as_tensor(result).cpu()
         return bool((found.sort().values == torch.arange(n)).all()) and len(found.unique(dim=0)) == rows
 
     job = f"{rows:,} permutations of {n:,}"
-    run.compare(job, rows * n, device, lambda: gs.randperm(n, rows=rows, seed=1, device=device), peers, check)
+    run.compare(job, rows * n, CPU, lambda: gs.randperm(n, rows=rows, seed=1), peers, check)
 
 
 def _tokens(run: Run, device: torch.device, rows: int, count: int) -> None:
@@ -140,8 +139,9 @@ def _priorities(run: Run, device: torch.device, n: int) -> None:
 
 def steps(run: Run) -> None:
     for device in run.devices:
-        for rows, n in ((256, 196),) if run.tiny else ((4096, 1024), (256, 196)):
-            _permutations(run, device, rows, n)
+        if device == CPU:  # calls.py has the GPU's rows
+            for rows, n in ((256, 196),) if run.tiny else ((4096, 1024), (256, 196)):
+                _permutations(run, rows, n)
         for count in (1, 50):
             _tokens(run, device, 4 if run.tiny else 256, count)
         _calls(run, device)

@@ -56,6 +56,14 @@ def test_the_benchmark_records_no_fallback_as_a_cuda_time(tmp_path):
     assert "Triton cannot be loaded" in run.stderr
 
 
+def test_the_benchmark_has_every_published_row(tmp_path):
+    python("-m", "bench", "--tiny", "--device", "cuda", "--only", "calls", "--out", tmp_path, cwd=ROOT)
+    published = re.findall(r"^\| (.*?) \| \d", (ROOT / "docs/results/h100.md").read_text(), re.MULTILINE)
+    assert sorted(row["job"] for row in json.loads((tmp_path / "results.json").read_text())["rows"]) == sorted(
+        published
+    )
+
+
 @pytest.mark.parametrize("page", ["shuffling.md", "devices.md", "steps.md", "trainers.md"])
 def test_the_manuals_code_runs_where_there_are_gpus(tmp_path, page):
     for name in ("torchdata", "lightning", "accelerate", "transformers") if page == "trainers.md" else ():
