@@ -63,11 +63,15 @@ def _searched(weights: torch.Tensor, count: int) -> torch.Tensor:
     return torch.searchsorted(sums, torch.rand(*weights.shape[:-1], count, device=GPU) * sums[..., -1:])
 
 
+def _raced(weights: torch.Tensor, count: int) -> torch.Tensor:
+    return (weights / torch.empty_like(weights).exponential_()).topk(count).indices
+
+
 def _by_weight(weights: torch.Tensor, count: int) -> Callable[[torch.Tensor], bool]:
     """A uniform weight that is drawn is 2/3 on average, and 1/2 if the draw ignores the weights."""
 
     def check(drawn: torch.Tensor) -> bool:
-        early = weights.gather(-1, drawn[..., : max(1, min(count, weights.shape[-1] // 4))])
+        early = weights.gather(-1, drawn[..., : weights.shape[-1] // 4])
         return drawn.shape[-1] == count and (early.numel() < 100 or bool(0.58 < early.mean() < 0.75))
 
     return check
@@ -81,9 +85,7 @@ def _draws(run: Run, count: int, shape: tuple[int, ...], replacement: bool) -> N
     if replacement or count == 1:
         peers["torch cumsum and searchsorted"] = lambda: _searched(weights, count)
     if not replacement:
-        peers["torch exponential_ and topk"] = lambda: (weights / torch.empty_like(weights).exponential_()).topk(count)[
-            1
-        ]
+        peers["torch exponential_ and topk"] = lambda: _raced(weights, count)
     ours, limits = functools.partial(gs.multinomial, weights, count, replacement, seed=1), {"sum": weights.sum}
     job += f", {'with' if replacement else 'without'} replacement"
     run.compare(job, weights.numel(), GPU, ours, peers, _by_weight(weights, count), limits)
@@ -119,10 +121,11 @@ def _beside_the_cpu(run: Run, job: str, size: int, make: Callable[..., gs.Sample
 
 def _samplers(run: Run) -> None:
     count = run.size(10**7)
-    for name, make in {
+    makers: dict[str, Callable[..., gs.Sampler]] = {
         "a mixture of 1,000": functools.partial(gs.MixtureSampler, [10**6] * 1000),
         "chunks": functools.partial(gs.ChunkSampler, [10**4] * 10**4, window=8),
-    }.items():
+    }
+    for name, make in makers.items():
         _beside_the_cpu(run, f"10^7 indices of {name}", count, make, lambda sampler: sampler.indices(0, count))
     for size in (10**4, 10**5, 10**7):
         shuffle = functools.partial(gs.RandomSampler, n := run.size(size))

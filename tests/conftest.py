@@ -4,7 +4,6 @@ With a GPU they run on it. Without one they run on CPU tensors: compiled, under 
 PTXSIM, and otherwise in Triton's interpreter.
 """
 
-import functools
 import gc
 import importlib.util
 import os
@@ -13,7 +12,7 @@ import pytest
 import torch
 from packaging.version import Version
 
-import gpusample_kernels.cpu  # noqa: F401  or NumPy would stand in for it in whichever tests came first
+import gpusample_kernels.cpu  # or NumPy would stand in for it in whichever tests came first
 
 HAS_GPU = torch.cuda.is_available()
 
@@ -97,9 +96,9 @@ def triton_device(request, monkeypatch):
 
 @pytest.fixture
 def kernels(device):
-    from gpusample.compute import engines
+    from gpusample.compute.selfcheck import triton_kernels
 
-    return engines.cpu_engine().kernels if os.environ["GPUSAMPLE_BACKEND"] == "cpu" else engines.triton_kernels(device)
+    return gpusample_kernels.cpu if os.environ["GPUSAMPLE_BACKEND"] == "cpu" else triton_kernels(device)
 
 
 @pytest.fixture
@@ -107,5 +106,7 @@ def unchecked(monkeypatch):
     """As in a new process, no kernel has had its self-check and no fallback has been announced."""
     from gpusample.compute import engines
 
-    monkeypatch.setattr(engines, "_checked_kernels", functools.cache(engines._checked_kernels.__wrapped__))
     monkeypatch.setattr(engines, "_warned", set())
+    engines.triton_engine.cache_clear()
+    yield
+    engines.triton_engine.cache_clear()

@@ -4,8 +4,9 @@ import torch
 import triton.language as tl
 
 from gpusample_kernels.gpu import alias
-from gpusample_kernels.gpu._jit import kernel, lanes, launch, share, store, u32, u64
-from gpusample_kernels.gpu.alias import _bucket, choose
+from gpusample_kernels.gpu._jit import kernel, launch, u64
+from gpusample_kernels.gpu.alias import choose
+from gpusample_kernels.gpu.verdicts import Verdict
 
 
 @kernel
@@ -21,16 +22,9 @@ def draw_with(table, bits, coin):
     return out[0].item()
 
 
-@kernel
-def _buckets_kernel(
-    out_ptr, state_ptr, weights_ptr, sums_ptr, count: tl.uint64, groups: tl.uint64, GROUP: tl.constexpr
-):
-    first, mine = share(count, 512)
-    entries = _bucket(u32(first + lanes(mine, 512)), state_ptr, weights_ptr, sums_ptr, count, groups, GROUP)
-    store(out_ptr, first, mine, entries, 512)
-
-
 def table_from_groups(weights):
-    (known, groups, _), out = alias._running_sums(weights, alias.GROUP), torch.empty_like(weights, dtype=torch.int64)
-    launch(_buckets_kernel, -(-len(out) // 512), out, *known, len(out), groups, alias.GROUP)
+    verdict = Verdict(out := torch.empty_like(weights, dtype=torch.int64), True)
+    known = alias._running_sums(weights, alias.GROUP, verdict)
+    launch(alias._table_kernel, -(-len(out) // 512), out, *known, alias.GROUP, 512)
+    assert verdict.good()
     return out

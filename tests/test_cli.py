@@ -19,7 +19,7 @@ import pytest
 import gpusample as gs
 from gpusample import cli
 from gpusample.cli import index_file
-from gpusample.compute.families import FAMILIES
+from gpusample.cli.families import FAMILIES
 from gpusample_kernels import cpu
 from support import environment, interleave, python, torchrun
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import gpusample as gs
-from gpusample.compute import answers, dispatch, engines
+from gpusample.compute import answers, dispatch, selfcheck
 from gpusample.devices import choice, feed, streams
 from gpusample_kernels import cpu
 from support import python, take
@@ -86,7 +86,7 @@ def pretend(monkeypatch, unchecked):
     for name in ("is_current_stream_capturing", "get_sync_debug_mode", "synchronize"):
         monkeypatch.setattr(torch.cuda, name, lambda *_: False)
     monkeypatch.setattr(choice, "gpu_in_use", lambda: GPU)
-    monkeypatch.setattr(engines, "triton_kernels", lambda device: gpu.kernels)
+    monkeypatch.setattr(selfcheck, "triton_kernels", lambda device: gpu.kernels)
     monkeypatch.setattr(answers, "Trial", lambda kernels, device, *case: trial(kernels, choice.CPU, *case))
     monkeypatch.setattr(streams, "link", lambda device: gpu.link)
     monkeypatch.setattr(streams, "wait_until_writable", lambda *_: None)
@@ -114,7 +114,7 @@ def no_triton(gpu, monkeypatch):
     def load(device):
         raise ModuleNotFoundError("No module named 'triton'")
 
-    monkeypatch.setattr(engines, "triton_kernels", load)
+    monkeypatch.setattr(selfcheck, "triton_kernels", load)
 
 
 def wrong_bits(gpu, monkeypatch):

@@ -109,7 +109,7 @@ BEFORE_AND_AFTER = {
 def test_kernels_stay_in_bounds_when_the_weights_are_not_those_that_were_counted(kernels, device, change):
     before, after = (torch.tensor(w, dtype=torch.float64, device=device) for w in BEFORE_AND_AFTER[change])
     summary = kernels.summarise(before)
-    indices, verdict = kernels.race(after, 70, 1, 0, summary)
+    indices, verdict = kernels.race(after, 70, 1, 0, summary=summary)
     assert not verdict or (len(set(indices.tolist())) == 70 and indices.min() >= 0 and indices.max() < N)
 
 
@@ -118,7 +118,7 @@ def test_a_race_writes_no_more_than_was_counted():
 
     weights = torch.ones(10**6)
     few = Summary(70, *cpu.summarise(weights)[1:])
-    assert in_fork(lambda: cpu.race(weights, 70, 1, 0, few)[1]) is False
+    assert in_fork(lambda: cpu.race(weights, 70, 1, 0, summary=few)[1]) is False
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -66,6 +66,7 @@ def _hasher(purpose: bytes, fields: int) -> tuple[blake2b, Callable[..., bytes]]
     return blake2b(digest_size=8, person=purpose), struct.Struct(f"<{fields}Q").pack
 
 
+@functools.lru_cache(256)  # a training step asks for the same few
 def key(purpose: bytes, *fields: int) -> int:
     """A hash of separate 64-bit fields, so that no two seeds, sizes or purposes are related."""
     blank, pack = _hasher(purpose, len(fields))

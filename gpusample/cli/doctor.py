@@ -15,13 +15,14 @@ from gpusample_kernels import plain
 
 from .. import __version__
 from ..basics import checks
-from ..compute import answers, engines, selfcheck
-from ..compute.families import FAMILIES, SEED
+from ..compute import answers, selfcheck
+from ..compute.variants import KERNELS
 from ..devices import choice
 from ..devices.choice import CPU
 from ..devices.feed import block_sizes, feed
 from ..devices.streams import link
 from ..orders.base import Kernels
+from .families import FAMILIES, SEED
 
 MOST = 2**24  # torch.multinomial takes no more weights
 
@@ -65,8 +66,11 @@ def _seconds(work: Callable[[], object], device: torch.device) -> float:
 
 def _examine(name: str, kernels: Kernels, device: torch.device, count: int) -> dict[str, Any]:
     family = FAMILIES[name]
-    for section in dict.fromkeys([*family.kernels.values(), name]):
+    for section in dict.fromkeys([*(KERNELS[kernel].section for kernel in family.kernels), name]):
         answers.verify(kernels, device, section)
+    for kernel in family.kernels if device.type == "cuda" else ():
+        for variant in KERNELS[kernel].variants:
+            answers.verify_kernel(kernels, device, kernel, variant)
     on_host = torch.rand(count, generator=torch.Generator().manual_seed(SEED), device=CPU) + 0.01
     expected, weights = torch.empty(count, dtype=torch.int64, device=CPU), on_host.to(device)
     family.sample(plain.compiled(), on_host)(expected, 0)
@@ -97,7 +101,7 @@ def _show(name: str, result: dict[str, Any]) -> None:
 def run(arguments: argparse.Namespace) -> int:
     count, (device, reason) = checks.integer("--count", arguments.count, 3, MOST), _choose(arguments.device)
     triton = device.type == "cuda" or choice.mode() == "triton"
-    load = functools.partial(engines.triton_kernels, device) if triton else plain.compiled
+    load = functools.partial(selfcheck.triton_kernels, device) if triton else plain.compiled
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
     report: dict[str, Any] = {
         "versions": versions(),

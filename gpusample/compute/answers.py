@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from gpusample_kernels.spec import Counter, Span, Verdict, tree_size
+from gpusample_kernels.spec import Counter, Span, tree_size
 
 from ..basics import seeds
 from ..devices.choice import CPU
@@ -24,7 +24,7 @@ from ..orders.mixture.sources import Nested, Sources
 from ..orders.permutation import SliceOrder, network
 from ..orders.subset import SpacedIndices
 from ..orders.weighted import AliasOrder, RaceOrder, RangeOrder
-from .variants import Layout, Variant
+from .variants import KERNELS, Layout, Variant
 
 Case = dict[str, Any]
 
@@ -56,8 +56,8 @@ def _require(suited: bool) -> None:
         raise Unsuited
 
 
-def _accepted(result: torch.Tensor, verdict: Verdict) -> list[int]:
-    if not torch.as_tensor(verdict, device=CPU).all():
+def _accepted(result: torch.Tensor, good: bool) -> list[int]:
+    if not good:
         raise WrongAnswer("good input was taken for bad")
     return result.flatten().tolist()
 
@@ -120,7 +120,9 @@ def _row_permutations(trial: Trial) -> list[int]:
 def _row_draws(trial: Trial) -> list[int]:
     case, rest = trial.case, (trial.key(b"row sums"), trial.key(b"row race"), trial.counter("counter"))
     weights = trial.weights().view(-1, case["size"])
-    return _bits(*trial.kernels.row_draws(weights, case["count"], case["replacement"], *rest))
+    totals = weights.new_empty(len(weights), dtype=torch.float64)
+    drawn = trial.kernels.row_draws(weights, case["count"], case["replacement"], *rest, totals=totals)
+    return _accepted(*drawn) + _bits(totals)
 
 
 def _priority_updates(trial: Trial) -> list[int]:
@@ -262,3 +264,17 @@ def verify(kernels: Kernels, device: torch.device, section: str, variant: Varian
         tested += 1
     if not tested:
         raise WrongAnswer(f"no known answer of {section!r} suits {variant}")
+
+
+class _OneKernel:
+    """Passes over the known answers that would launch any other kernel."""
+
+    def __init__(self, kernels: Kernels, name: str) -> None:
+        setattr(self, name, getattr(kernels, name))
+
+    def __getattr__(self, name: str) -> Any:
+        raise Unsuited
+
+
+def verify_kernel(kernels: Kernels, device: torch.device, name: str, variant: Variant) -> None:
+    verify(_OneKernel(kernels, name), device, KERNELS[name].section, variant)

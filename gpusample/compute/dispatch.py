@@ -1,4 +1,8 @@
-"""Runs a job into one tensor, or block after block."""
+"""The way from a caller to a kernel, on a GPU or else on the CPU.
+
+`call` runs a kernel that makes its own result. `fill` writes a job into a given tensor, and `blocks` gives one block
+after block. `ready` is the short way to a kernel that can write all of a tensor at once. `run` does any other work.
+"""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -14,7 +18,7 @@ from ..devices.choice import CPU, ON_CPU, Target
 from ..devices.errors import Unusable
 from ..devices.feed import block_sizes, drain, feed
 from ..orders.base import Kernels, Order
-from .engines import Engine, allow_fallback, cpu_engine, engine_for
+from .engines import Engine, allow_fallback, cpu_engine, engine_for, triton_engine
 
 Result = TypeVar("Result")
 
@@ -28,54 +32,58 @@ _WRITTEN = (torch.int64, torch.int32)  # the dtypes that kernels can write
 class Job(NamedTuple):
     """A sequence that can be computed anywhere: `write(kernels, out, first)` gives its items from `first` on."""
 
-    families: tuple[str, ...]
     write: Callable[..., None]
     order: Order | None = None  # the order whose tables it reads
-    threadsafe: bool = True
-
-    @classmethod
-    def of(cls, order: Order, write: Callable[..., None]) -> "Job":
-        return cls(order.families, write, order, order.threadsafe)
 
 
-def _engine(target: Target, families: tuple[str, ...], order: Order | None) -> Engine:
+def _engine(target: Target, order: Order | None) -> Engine:
     """The target's engine, unless the choice was ours and it would move too large a table."""
-    moves_table = target.automatic and order is not None and target.device.type == "cuda" and order.home == CPU
-    if moves_table and order and not choice.has_room(target.device, order.gpu_bytes):
+    moves_table = order and target.automatic and target.device.type == "cuda" and order.home == CPU
+    if order and moves_table and not choice.has_room(target.device, order.gpu_bytes):
         order.leave_gpu()
-        return engine_for(CPU, families)
-    return engine_for(target.device, families)
+        return engine_for(CPU)
+    return engine_for(target.device)
 
 
-def _give_up(error: RuntimeError, target: Target) -> None:
-    """Return if the CPU may take over."""
+def _fall_back(error: RuntimeError, target: Target, order: Order | None = None) -> Engine:
+    """The CPU's engine, if that may take over."""
     if isinstance(error, Unusable):
         tracers.refuse_capture(str(error), "Make the same call once before the capture, with its result on the GPU")
     allow_fallback(error, target)
-
-
-def run(
-    families: tuple[str, ...], target: Target, work: Callable[[Engine], Result], order: Order | None = None
-) -> Result:
-    """Do the work on the target, or else on the CPU."""
-    try:
-        return work(_engine(target, families, order) if order else engine_for(target.device, families))
-    except RuntimeError as error:
-        _give_up(error, target)
     if order:
         order.leave_gpu()
-    return work(cpu_engine())
+    return cpu_engine()
 
 
-def call(name: str, target: Target, non_blocking: bool, source: torch.Tensor, *arguments: Any) -> Any:
-    """The result of the kernel of that name, which reads `source`, on the target or else on the CPU."""
+def run(target: Target, work: Callable[[Engine], Result], order: Order | None = None) -> Result:
+    """Do the work on the target, or else on the CPU."""
     try:
-        kernels, device, _ = engine_for(target.device, (name,))
-        near = source if source.device == device else streams.moved(source, device, non_blocking)
-        return getattr(kernels, name)(near, *arguments)
+        return work(_engine(target, order))
     except RuntimeError as error:
-        _give_up(error, target)
-    return getattr(cpu_engine().kernels, name)(source.cpu(), *arguments)
+        engine = _fall_back(error, target, order)
+    return work(engine)
+
+
+def call(name: str, target: Target, waits: bool, source: torch.Tensor, *arguments: Any) -> tuple[torch.Tensor, bool]:
+    """What the kernel of that name makes of `source`, on the device that ran it; and whether `source` was good."""
+    try:
+        if source.is_cuda and source.device == target.device:
+            return getattr(triton_engine(target.device).kernels, name)(source, *arguments, waits)
+        kernels, device, _ = engine_for(target.device)
+        return getattr(kernels, name)(streams.moved(source, device, staged=not waits), *arguments, waits)
+    except RuntimeError as error:
+        kernels = _fall_back(error, target).kernels
+    return getattr(kernels, name)(source.cpu(), *arguments)
+
+
+def ready(name: str, out: torch.Tensor, target: Target) -> Callable[..., None] | None:
+    """The kernel of that name, if one call of it can write all of `out` with no check, copy or thread."""
+    if out.dtype not in _WRITTEN or not out.is_contiguous():
+        return None
+    if out.is_cuda:
+        return vars(triton_engine(out.device).kernels).get(name) if out.device == target.device else None
+    small = target is ON_CPU and out.is_cpu and 0 < out.numel() < THREAD_WORTH and choice.mode() != "triton"
+    return getattr(cpu_engine().kernels, name) if small else None
 
 
 def _on_threads(job: Job, kernels: Kernels, out: torch.Tensor, first: int) -> None:
@@ -107,21 +115,10 @@ def write_with(job: Job, out: torch.Tensor, first: int, engine: Engine) -> None:
             staged = torch.empty(part.shape, dtype=out.dtype, device=engine.device)
             write_with(job, staged, first + start, engine)
             part.copy_(staged)
-    elif engine.triton or not job.threadsafe or out.numel() < 2 * THREAD_WORTH:
+    elif engine.triton or out.numel() < 2 * THREAD_WORTH or (job.order and not job.order.threadsafe):
         job.write(engine.kernels, out, first)
     else:
         _on_threads(job, engine.kernels, out, first)
-
-
-def is_small(out: torch.Tensor) -> bool:
-    """Whether one call of a CPU kernel can write all of it, so that it needs no `Job`."""
-    return (
-        out.is_cpu
-        and out.dtype is torch.int64
-        and 0 < out.numel() < THREAD_WORTH
-        and out.is_contiguous()
-        and choice.mode() != "triton"
-    )
 
 
 def fill(job: Job, out: torch.Tensor, target: Target, first: int = 0) -> torch.Tensor:
@@ -130,15 +127,6 @@ def fill(job: Job, out: torch.Tensor, target: Target, first: int = 0) -> torch.T
     if not count or out.is_meta:
         return out
     flat = out.view(-1) if out.ndim != 1 and dense else out
-    whole = (out.is_cuda or count < THREAD_WORTH) and not (job.order and target.automatic)
-    if whole and dense and out.dtype in _WRITTEN:
-        try:  # the short way, for the usual case that nothing is moved or split
-            kernels, device, triton = engine_for(target.device, job.families)
-            if device == out.device and triton == out.is_cuda:
-                job.write(kernels, flat, first)
-                return out
-        except Unusable:
-            pass  # the code below meets the same error, and falls back to the CPU
     if flat.ndim != 1:
         return out.copy_(fill(job, torch.empty_like(out, memory_format=torch.contiguous_format), target, first))
     if out.dtype not in _WRITTEN:
@@ -149,7 +137,7 @@ def fill(job: Job, out: torch.Tensor, target: Target, first: int = 0) -> torch.T
         return out
     if out.is_cpu and target.device.type == "cuda":
         streams.wait_until_writable(out, target.device)
-    run(job.families, target, functools.partial(write_with, job, flat, first), job.order)
+    run(target, functools.partial(write_with, job, flat, first), job.order)
     return out
 
 
@@ -165,7 +153,7 @@ def lookup(
         else:
             out.copy_(order.at(kernels, streams.moved(torch.from_numpy(part), out.device), seed, epoch))
 
-    return fill(Job.of(order, write), torch.empty(len(positions), dtype=torch.int64, device=landing), target)
+    return fill(Job(write, order), torch.empty(len(positions), dtype=torch.int64, device=landing), target)
 
 
 lookup_on_cpu = functools.partial(lookup, ON_CPU, CPU)
@@ -189,13 +177,12 @@ def blocks(
     if total == 0:
         return
     if landing != CPU:
-        job = job._replace(threadsafe=False)
         for first, count in block_sizes(0, total, block_size or GPU_BLOCK, unit):
             yield fill(job, torch.empty(count, dtype=torch.int64, device=landing), target, first)
         return
     done = 0
     try:
-        engine = _engine(target, job.families, job.order)
+        engine = _engine(target, job.order)
         if engine.triton:
             for block in _through_feed(job, engine, block_sizes(0, total, block_size or GPU_BLOCK, unit), unit):
                 done += len(block)

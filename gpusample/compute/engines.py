@@ -1,9 +1,6 @@
 """Which kernels run a job on a device, and when the CPU takes over from a GPU."""
 
 import functools
-import importlib
-import os
-import re
 import sys
 import warnings
 from typing import NamedTuple
@@ -19,7 +16,6 @@ from ..orders.base import Kernels
 from .selfcheck import CheckedKernels
 
 FALLBACK_WARNING = "gpusample computes the same indices on the CPU"
-OLDEST_TRITON = (3, 4)
 
 _warned: set[str] = set()
 
@@ -38,38 +34,15 @@ def cpu_engine() -> Engine:
     return _compiled() if "gpusample_kernels.cpu" in sys.modules else _PLAIN
 
 
-def triton_kernels(device: torch.device) -> Kernels:
-    """Unchecked."""
-    if device.type == "cpu":  # only under GPUSAMPLE_BACKEND=triton
-        os.environ.setdefault("TRITON_INTERPRET", "1")
-    version = importlib.import_module("triton").__version__
-    if tuple(map(int, re.findall(r"\d+", version)[:2])) < OLDEST_TRITON:
-        raise ImportError(f"it is {version}, and the kernels need 3.4 or later, which comes with torch 2.8")
-    return importlib.import_module("gpusample_kernels.gpu")
-
-
 @functools.cache
-def _checked_kernels(device: torch.device) -> CheckedKernels | str:
-    try:
-        return CheckedKernels(triton_kernels(device), device)
-    except Exception as error:
-        return f"Triton cannot be loaded: {error}"
+def triton_engine(device: torch.device) -> Engine:
+    return Engine(CheckedKernels(device), device, True)
 
 
-def engine_for(device: torch.device, families: tuple[str, ...]) -> Engine:
-    """Raises `Unusable` if the device is already known to fail one of the families."""
-    if not families:
-        return Engine(None, CPU, False)  # loading a compiler for no kernel would take most of a second
-    if device is CPU or device.type != "cuda":  # asking for the type is slow
-        if choice.mode() != "triton":
-            return cpu_engine()
-        device = choice.best_device()
-    kernels = _checked_kernels(device)
-    if isinstance(kernels, str):
-        raise Unusable(kernels)
-    if kernels.faults:
-        kernels.refuse_known_faults(families)
-    return Engine(kernels, device, True)
+def engine_for(device: torch.device) -> Engine:
+    if device is not CPU and device.type == "cuda":  # asking for the type is slow
+        return triton_engine(device)
+    return triton_engine(choice.best_device()) if choice.mode() == "triton" else cpu_engine()
 
 
 def allow_fallback(error: RuntimeError, target: Target) -> None:

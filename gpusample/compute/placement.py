@@ -29,7 +29,7 @@ class Placement:
 
     def target(self, order: Order, length: int | None, landing: torch.device = CPU) -> Target:
         """Where to compute an epoch of `length` samples that are wanted on `landing`. "auto" never starts CUDA."""
-        if order.numbered and not order.families:  # its items are on the host
+        if order.numbered and not order.has_kernels:  # its items are on the host
             return ON_CPU
         if self._named is not None:
             return ON_CPU if self._named.type == "cuda" and choice.cuda_obstacle() else Target(self.landing())

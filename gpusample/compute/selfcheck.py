@@ -1,7 +1,9 @@
-"""Holds each variant of a Triton kernel to the known answers just before its first launch, and compiles no other."""
+"""One table of a device's Triton kernels. Each must give its known answers just before its first use there."""
 
-import inspect
-from collections.abc import Callable, Iterable
+import importlib
+import os
+import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,24 +15,19 @@ from ..devices.errors import Unusable
 from ..devices.feed import feed
 from ..orders.base import Kernels
 from . import answers
-from .families import FAMILIES
-from .variants import PARAMETERS, Variant
+from .variants import KERNELS
 
-_SECTIONS = {kernel: section for family in FAMILIES.values() for kernel, section in family.kernels.items()}
-
-
-class _OneKernel:
-    """Passes over the known answers that would launch any other kernel."""
-
-    def __init__(self, kernels: Kernels, name: str) -> None:
-        setattr(self, name, getattr(kernels, name))
-
-    def __getattr__(self, name: str) -> Any:
-        raise answers.Unsuited
+OLDEST_TRITON = (3, 4)
 
 
-def verify_kernel(kernels: Kernels, device: torch.device, name: str, variant: Variant) -> None:
-    answers.verify(_OneKernel(kernels, name), device, _SECTIONS[name], variant)
+def triton_kernels(device: torch.device) -> Kernels:
+    """Unchecked."""
+    if device.type == "cpu":  # only under GPUSAMPLE_BACKEND=triton
+        os.environ.setdefault("TRITON_INTERPRET", "1")
+    version = importlib.import_module("triton").__version__
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) < OLDEST_TRITON:
+        raise ImportError(f"it is {version}, and the kernels need 3.4 or later, which comes with torch 2.8")
+    return importlib.import_module("gpusample_kernels.gpu")
 
 
 def verify_feed(device: torch.device) -> None:
@@ -44,66 +41,47 @@ def verify_feed(device: torch.device) -> None:
 
 
 class CheckedKernels:
-    """One device's Triton kernels, with the same functions. One that cannot be trusted raises `Unusable`."""
+    """Has the functions of `gpusample_kernels.gpu`. Asking for one that cannot be trusted raises `Unusable`.
 
-    def __init__(self, kernels: Kernels, device: torch.device) -> None:
-        self._kernels, self._device = kernels, device
-        self._passed: set[tuple[str, Variant | None]] = set()
-        self.faults: dict[str, str] = {}  # each kernel's lasting fault; one that may pass is not kept
-        for name in _SECTIONS:
-            setattr(self, name, self._checked(name))
+    One that has passed its check becomes a plain attribute, so that nothing stands between a caller and its launch.
+    """
 
-    def _checked(self, name: str) -> Callable[..., Any]:
-        function, passed = getattr(self._kernels, name), set()
-        parameters = list(inspect.signature(function).parameters)
-        places = [place for place, parameter in enumerate(parameters) if parameter in PARAMETERS]
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._feed_passed = device, False
+        self._faults: dict[str, str] = {}  # each kernel's lasting fault; one that may pass is not kept
+        try:
+            self._kernels = triton_kernels(device)
+        except Exception as error:
+            self._faults = dict.fromkeys([*KERNELS, "feed"], f"Triton cannot be loaded: {error}")
 
-        def call(*arguments: Any) -> Any:
-            seen: tuple[Any, ...] = ()  # all that a `Variant` is made from, and much quicker to make
-            for place in places:
-                value = arguments[place] if place < len(arguments) else None
-                if isinstance(value, torch.Tensor):
-                    seen += value.dtype, value.data_ptr() % 16, parameters[place] == "rows" and value.shape[1]
-                else:
-                    seen += (value is True,)
-            if seen not in passed or name in self.faults:
-                self._require(name, Variant.of(dict(zip(parameters, arguments, strict=False))))
-                passed.add(seen)
-            return function(*arguments)
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        if name not in KERNELS:
+            raise AttributeError(name)
+        self._check(name, lambda: answers.verify_kernel(self._kernels, self._device, name, KERNELS[name].variants[0]))
+        setattr(self, name, function := getattr(self._kernels, name))
+        return function
 
-        return call
-
-    def _require(self, name: str, variant: Variant | None) -> None:
-        if name in self.faults:
-            raise Unusable(self.faults[name])
-        if (name, variant) in self._passed:
-            return
+    def _check(self, name: str, verify: Callable[[], None]) -> None:
+        if name in self._faults:
+            raise Unusable(self._faults[name])
         if tracers.capturing():
             raise Unusable(f"the self-check of {name!r} cannot run while a CUDA graph is being captured")
         try:
             with streams.syncs_allowed(self._device):
-                if variant is None:
-                    verify_feed(self._device)
-                else:
-                    verify_kernel(self._kernels, self._device, name, variant)
+                verify()
         except Exception as error:
             if errors.is_passing(error):
                 cause = "it is out of memory" if errors.is_out_of_memory(error) else str(error) or repr(error)
                 raise Unusable(f"the self-check must wait for the next call on {self._device}: {cause}") from None
             errors.raise_if_poisoned(error, self._device)
-            self.faults[name] = f"the self-check of {name!r} failed on {self._device}: {type(error).__name__}: {error}"
-            raise Unusable(self.faults[name]) from None
-        self._passed.add((name, variant))
-
-    def refuse_known_faults(self, families: Iterable[str]) -> None:
-        """Of families or single kernels. It spares copying a table to a GPU that is known to be unable to read it."""
-        for family in families:
-            for name in self.faults.keys() & (FAMILIES[family].kernels if family in FAMILIES else {family}):
-                raise Unusable(self.faults[name])
+            self._faults[name] = f"the self-check of {name!r} failed on {self._device}: {type(error).__name__}: {error}"
+            raise Unusable(self._faults[name]) from None
 
     def link(self) -> streams.Link:
         """The way to the host."""
         if tracers.capturing():
             raise Unusable("the host cannot wait for indices while a CUDA graph is being captured")
-        self._require("feed", None)
+        if not self._feed_passed:
+            self._check("feed", lambda: verify_feed(self._device))
+            self._feed_passed = True
         return streams.link(self._device)

@@ -1,13 +1,13 @@
-"""Triton compiles a kernel anew for each dtype and alignment of its tensors. Each result is a variant."""
+"""Triton compiles a kernel anew for each dtype and alignment of its tensors. Each result is a variant.
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+The self-check tries a kernel's first variant. The tests and `gpusample doctor` try them all.
+"""
+
+from typing import NamedTuple
 
 import torch
 
-from gpusample_kernels.spec import Counter, tile_columns
-
-PARAMETERS = ("out", "weights", "values", "rows", "sizes", "positions", "counter", "inverse")  # a variant's sources
+from gpusample_kernels.spec import Counter
 
 
 class Layout(NamedTuple):
@@ -15,10 +15,6 @@ class Layout(NamedTuple):
 
     dtype: torch.dtype = torch.int64
     aligned: bool = True  # to 16 bytes
-
-    @classmethod
-    def of(cls, tensor: torch.Tensor | None) -> "Layout":
-        return cls() if tensor is None else cls(tensor.dtype, tensor.data_ptr() % 16 == 0)
 
     def empty(self, count: int, device: torch.device) -> torch.Tensor:
         return torch.empty(count + 1, dtype=self.dtype, device=device)[int(not self.aligned) :][:count]
@@ -35,20 +31,40 @@ class Variant(NamedTuple):
     positions: Layout | None = None  # where any are given in place of a span
     counter: Layout | None = None  # where it is a tensor
 
-    @classmethod
-    def of(cls, arguments: Mapping[str, Any]) -> "Variant":
-        """The variant that a kernel's function launches for these arguments, which are keyed by their names."""
-        out, weights, values, rows, sizes, positions, counter, inverse = map(arguments.get, PARAMETERS)
-        return cls(
-            Layout.of(out),
-            Layout.of(next((source for source in (weights, values, rows, sizes) if source is not None), None)),
-            bool(inverse),
-            1 if rows is None else tile_columns(rows.shape[1]),
-            None if positions is None else Layout.of(positions),
-            Layout.of(counter) if isinstance(counter, torch.Tensor) else None,
-        )
-
     def counter_of(self, number: int, device: torch.device) -> Counter:
         """That number, as this variant takes it."""
         bits = torch.tensor(number - (number >> 63 << 64), device="cpu")
         return self.counter.holding(bits, device) if self.counter else number
+
+
+class Kernel(NamedTuple):
+    section: str  # of known_answers.json: the answers that test this kernel alone
+    variants: list[Variant]  # the usual one, and those that take other code
+
+
+_ODD_INT32, _BYTES = Layout(torch.int32, aligned=False), Layout(torch.uint8)
+_WEIGHTS = [Variant(source=Layout(torch.float32)), Variant(source=Layout(torch.float64, aligned=False))]
+_IN_STEP = [*_WEIGHTS, *(Variant(source=Layout(half), counter=Layout()) for half in (torch.bfloat16, torch.float16))]
+_SPANS = [Variant(), Variant(_ODD_INT32), Variant(positions=Layout())]
+_COUNTED = [Variant(), Variant(_ODD_INT32, counter=Layout())]
+_ROWS = [Variant(x, x, columns=columns) for x in (Layout(), _ODD_INT32, _BYTES) for columns in (1, 8, 32, 256)]
+
+KERNELS = {
+    "block": Kernel("permutation", [*_COUNTED, Variant(Layout(torch.int32))]),
+    "strided": Kernel("permutation", _SPANS),
+    "lookup": Kernel("lookup", [Variant(), Variant(inverse=True)]),
+    "shuffle_rows": Kernel("rows", _ROWS),
+    "row_permutations": Kernel("row_permutations", _COUNTED),
+    "sized_permutations": Kernel("sized", _COUNTED),
+    "summarise": Kernel("summary", _WEIGHTS),
+    "alias_table": Kernel("alias_table", _IN_STEP),
+    "alias_draws": Kernel("alias_draws", [*_SPANS, Variant(counter=Layout())]),
+    "few_draws": Kernel("few_draws", _IN_STEP),
+    "range_draws": Kernel("ranges", _SPANS),
+    "race": Kernel("winners", _IN_STEP),
+    "row_draws": Kernel("row_draws", _IN_STEP),
+    "mixture": Kernel("mixture", _SPANS),
+    "windows": Kernel("windows", _SPANS),
+    "update_priorities": Kernel("priority_updates", _WEIGHTS),
+    "priority_draws": Kernel("priorities", [Variant()]),
+}

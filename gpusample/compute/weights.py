@@ -1,35 +1,24 @@
 """Checks per-item weights on a device, and prepares or makes their draws."""
 
+import sys
+
 import torch
 
-from gpusample_kernels.spec import Counter, Span, Verdict, WeightsChanged
+from gpusample_kernels.spec import Counter, Span, WeightsChanged
 
-from ..basics import seeds
+from ..basics import checks, seeds
 from ..basics.checks import InvalidInput
 from ..basics.tracers import refuse_capture, uncompiled
 from ..devices import choice
 from ..devices.choice import ON_CPU, Target
 from ..orders.base import Kernels, Order
 from ..orders.weighted import AliasOrder, RaceOrder, too_many_to_sort
-from ..orders.weights import refuse_bad
+from ..orders.weights import bad_weights, refuse_bad
 from . import dispatch
 from .dispatch import Job
 from .engines import allow_fallback
 
-_BAD_WEIGHTS = (
-    "gpusample.multinomial got a weight that is negative, infinite or NaN, or too few positive ones. Call it outside "
-    "any CUDA graph and without non_blocking=True to learn which"
-)
-
-
-def accepted(verdict: Verdict, non_blocking: bool, message: str) -> bool:
-    """A kernel's verdict on its input. With `non_blocking` the GPU asserts it, and the host does not wait."""
-    if isinstance(verdict, bool):
-        return verdict
-    if non_blocking and verdict.is_cuda:
-        torch._assert_async(verdict if verdict.numel() == 1 else verdict.all(), message)
-        return True
-    return bool(verdict.cpu().numpy().all())
+_LARGEST_SUM = sys.float_info.max * (1 - 2.0**-40)  # above it, some order of adding would overflow
 
 
 def with_room(target: Target, weights: torch.Tensor, replacement: bool) -> Target:
@@ -48,29 +37,30 @@ def weighted_order(
     if target.device.type == "cuda":
         refuse_capture("a sampler must first check its weights")
     copy = keep and not replacement  # an alias table does not refer to its weights
-    return dispatch.run(
-        kind.families, target, lambda engine: kind(engine.kernels, weights.to(engine.device, copy=copy), num_samples)
-    )
+    return dispatch.run(target, lambda engine: kind(engine.kernels, weights.to(engine.device, copy=copy), num_samples))
 
 
-def _refuse(weights: torch.Tensor, needed: int, row: int | None = None) -> None:
-    """Say what a kernel found wrong with a vector of weights, or with a matrix's row."""
-    name = "weights" if row is None else f"weights[{row}]"
+def _refuse(weights: torch.Tensor, needed: int) -> None:
+    """Say what a kernel found wrong with a vector of weights, or with a matrix's first bad row."""
+    name, few = "weights", "only {} weights are positive"
+    if weights.ndim == 2:
+        too_large = ~(weights.sum(1, dtype=torch.float64) < _LARGEST_SUM)
+        row = int((too_large | bad_weights(weights).any(1) | (weights.count_nonzero(1) < needed)).byte().argmax())
+        weights, name, few = weights[row], f"weights[{row}]", f"weights[{row}] has only {{}} positive ones"
+        if too_large[row] and not bad_weights(weights).any():
+            raise InvalidInput(f"the sum of {name} is too large for a float64: scale that row down")
     refuse_bad(weights, name)
-    if row is not None and (weights.double() / 2).sum() >= 2.0**1023 * (
-        1 - 2.0**-40
-    ):  # some order of adding would overflow
-        raise InvalidInput(f"the sum of {name} is too large for a float64: scale that row down")
     if (positives := int(weights.count_nonzero())) < needed:
-        few = f"only {positives} weights are positive" if row is None else f"{name} has only {positives} positive ones"
-        raise InvalidInput(f"num_samples is {needed}, but {few}: draw fewer, or pass replacement=True")
+        raise InvalidInput(
+            f"num_samples is {needed}, but {few.format(positives)}: draw fewer, or pass replacement=True"
+        )
     raise WeightsChanged
 
 
-def alias_table(weights: torch.Tensor, target: Target, non_blocking: bool = False) -> torch.Tensor:
+def alias_table(weights: torch.Tensor, target: Target, waits: bool = True) -> torch.Tensor:
     """On the device that built it."""
-    table, verdict = dispatch.call("alias_table", target, non_blocking, weights)
-    if not accepted(verdict, non_blocking, _BAD_WEIGHTS):
+    table, good = dispatch.call("alias_table", target, waits, weights)
+    if not good:
         _refuse(weights, 1)
     return table
 
@@ -82,37 +72,28 @@ def alias_job(table: torch.Tensor, seed: int, counter: Counter) -> Job:
     def write(kernels: Kernels, out: torch.Tensor, first: int) -> None:
         kernels.alias_draws(out, table.to(out.device), key, Span(0, first, 1, 2**63), None, counter)
 
-    return Job(("alias",), write)
+    return Job(write)
 
 
 def draws(
-    weights: torch.Tensor,
-    count: int,
-    replacement: bool,
-    seed: int,
-    counter: Counter,
-    target: Target,
-    non_blocking: bool,
+    weights: torch.Tensor, count: int, replacement: bool, seed: int, counter: Counter, target: Target, waits: bool
 ) -> torch.Tensor:
     """At least one from a vector or from each row, with no table, on the device that computed them."""
     size = weights.shape[-1]
     if count > size and not replacement:
-        if weights.ndim == 1 and not (non_blocking and weights.is_cuda):
+        if weights.ndim == 1 and (waits or weights.is_cpu):
             _refuse(weights, count)
         have = "each row has" if weights.ndim == 2 else "there are"
         raise InvalidInput(f"num_samples is {count}, but {have} {size} weights: draw fewer, or pass replacement=True")
     if weights.ndim == 2:
         keys = seeds.key(b"row sums", seed), seeds.key(b"row race", seed)
-        drawn, verdict = dispatch.call("row_draws", target, non_blocking, weights, count, replacement, *keys, counter)
+        drawn, good = dispatch.call("row_draws", target, waits, weights, count, replacement, *keys, counter)
     else:
         name, purpose = ("few_draws", b"alias") if replacement else ("race", b"race")
-        if not replacement and (error := too_many_to_sort(size, target.device)):
-            allow_fallback(error, target)
+        if size > checks.MOST_SORTED and not replacement and target.device.type == "cuda":
+            allow_fallback(too_many_to_sort(size), target)
             target = ON_CPU
-        drawn, verdict = dispatch.call(name, target, non_blocking, weights, count, seeds.key(purpose, seed), counter)
-    if not accepted(verdict, non_blocking, _BAD_WEIGHTS):
-        if weights.ndim == 1:
-            _refuse(weights, 1 if replacement else count)
-        row = int(verdict.bool().byte().argmin())
-        _refuse(weights[row], 1 if replacement else count, row)
+        drawn, good = dispatch.call(name, target, waits, weights, count, seeds.key(purpose, seed), counter)
+    if not good:
+        _refuse(weights, 1 if replacement else count)
     return drawn

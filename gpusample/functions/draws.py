@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from gpusample_kernels.spec import FEW_DRAWS, FEW_WEIGHTS, Span
+
 from ..basics import checks, seeds, tracers
 from ..compute import dispatch
 from ..compute.weights import alias_job, alias_table, draws, with_room
@@ -87,13 +89,21 @@ def _multinomial(
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     seed = seeds.check(seed, generator)
-    count, replacement = checks.integer("num_samples", num_samples), checks.flag("replacement", replacement)
+    count = checks.integer("num_samples", num_samples)
+    if type(replacement) is not bool:
+        replacement = checks.flag("replacement", replacement)
     hint = weights.device if isinstance(weights, torch.Tensor) else getattr(generator, "device", None)
     values = as_weights(weights, in_step=True)
     if out is not None:
         values, counter = apart_from(out, values, counter)
     *rows, size = values.shape
-    result, target = destination((*rows, count), size, device, dtype, out, hint)
+    by_table = replacement and not rows and count > size // TABLE_WORTH + 32
+    by_table = by_table and not (values.is_cuda and size <= FEW_WEIGHTS and count <= FEW_DRAWS)
+    as_drawn = out is None and dtype is None and device is None and hint == values.device
+    if as_drawn := as_drawn and count > 0 and rows != [0] and not by_table:
+        result, target = values, Target(values.device)  # the kernel makes the result, beside the weights
+    else:
+        result, target = destination((*rows, count), size, device, dtype, out, hint)
     if type(counter) is not int or counter:
         counter = counter_for(counter, result, target, bool(rows))
     seed = seeds.for_result(result, generator) if seed is None else seed
@@ -102,12 +112,12 @@ def _multinomial(
     target = with_room(target, values, replacement) if target.automatic else target
     if not result.is_cuda and (values.is_cuda or target.device.type == "cuda"):
         streams.refuse_crossing()
-    non_blocking = result.is_cuda and (non_blocking or tracers.capturing())
-    if replacement and not rows and count > size // TABLE_WORTH + 32:
-        table = alias_table(values, target, non_blocking)
+    waits = not (result.is_cuda and (non_blocking or torch.cuda.is_current_stream_capturing()))
+    if by_table:
+        table = alias_table(values, target, waits)
         return dispatch.fill(alias_job(table, seed, counter), result, target if table.is_cuda else ON_CPU)
-    drawn = draws(values, max(count, 1), replacement, seed, counter, target, non_blocking)
-    return delivered(drawn, result, out is not None)
+    drawn = draws(values, max(count, 1), replacement, seed, counter, target, waits)
+    return drawn.to(values.device) if as_drawn else delivered(drawn, result, out is not None)
 
 
 _traced_multinomial = operators.operator(
@@ -208,6 +218,9 @@ def _sample(
     seed = seeds.for_result(out, generator) if seed is None else seed
     if table.is_cuda:
         streams.lend(table)
+    if alias_draws := dispatch.ready("alias_draws", out, target):
+        alias_draws(out.view(-1), table, seeds.key(b"alias", seed), Span(0, 0, 1, 2**63), None, counter)
+        return out
     return dispatch.fill(alias_job(table, seed, counter), out, target)
 
 

@@ -10,7 +10,6 @@ from ..basics import arrays, checks, memory, tracers
 from ..compute import dispatch
 from ..compute.dispatch import Job
 from ..compute.engines import Engine
-from ..compute.weights import accepted
 from ..devices.choice import CPU, ON_CPU, Device, Target
 from ..orders.base import Kernels
 from ..orders.permutation import network
@@ -122,7 +121,7 @@ class Permutation:
         def write(kernels: Kernels, out: torch.Tensor, first: int) -> None:
             kernels.block(out, net, epoch, start + first * step, step)
 
-        return Job(("permutation",), write)
+        return Job(write)
 
     def take(self, positions: torch.Tensor | np.ndarray) -> torch.Tensor:
         """The indices at any positions.
@@ -160,7 +159,8 @@ class Permutation:
         flat = values.to(torch.int64, copy=True).reshape(-1)  # one that changed after its check could loop for ever
         if flat.is_cuda and self.n and tracers.capturing():
             given, flat = flat, flat.clamp(0, self.n - 1)
-            accepted(given == flat, True, f"gpusample.Permutation got {name} that are not from 0 to {self.n - 1}")
+            message = f"gpusample.Permutation got {name} that are not from 0 to {self.n - 1}"
+            torch._assert_async((given == flat).all(), message)
         elif len(flat):
             tracers.refuse_reading(flat)
             for extreme in torch.stack(flat.aminmax()).tolist():
@@ -174,10 +174,10 @@ class Permutation:
                 kernels.lookup(out, source[first : first + len(out)], net, self.epoch, inverse)
 
             if len(out):
-                dispatch.write_with(Job(("lookup",), write), out, 0, engine)
+                dispatch.write_with(Job(write), out, 0, engine)
             return out
 
-        return dispatch.run(("lookup",), Target(flat.device), look_up).to(flat.device).view(values.shape)
+        return dispatch.run(Target(flat.device), look_up).to(flat.device).view(values.shape)
 
 
 _traced_block = operators.operator(

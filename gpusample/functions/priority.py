@@ -15,7 +15,6 @@ from ..compute.engines import Engine
 from ..devices import choice, forks, streams
 from ..devices.choice import CPU, Device, Target
 
-_FAMILIES = ("priorities",)
 _LARGEST = struct.unpack("<d", struct.pack("<q", spec.LARGEST_PRIORITY))[0]
 _RULE = "a priority must be from 0 to 2^990"
 
@@ -125,7 +124,8 @@ class PrioritySampler:
 
     def _run(self, work: Callable[[Engine], Any]) -> Any:
         def where_the_kernels_are(engine: Engine) -> Any:
-            if self._tree.device != engine.device:  # after a fallback
+            if self._tree.device != engine.device:  # after a fallback. It returns to a GPU only if both kernels work
+                _ = engine.kernels.update_priorities, engine.kernels.priority_draws
                 self._tree, self._status = self._tree.to(engine.device), self._status.to(engine.device)
             return work(engine)
 
@@ -137,7 +137,7 @@ class PrioritySampler:
                 "draws the same slots. Call sample in the training loop, and fetch those items there"
             )
         with _turn:
-            result = dispatch.run(_FAMILIES, self._target, where_the_kernels_are)
+            result = dispatch.run(self._target, where_the_kernels_are)
             if self._target.device == CPU:
                 self.check()
         return result

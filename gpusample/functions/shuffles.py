@@ -8,18 +8,11 @@ import torch
 from ..basics import arrays, checks, seeds, tracers
 from ..compute import dispatch
 from ..compute.dispatch import Job
-from ..compute.engines import cpu_engine
-from ..compute.weights import accepted
-from ..devices.choice import ON_CPU, Device
+from ..devices.choice import Device
 from ..orders.base import Kernels
 from ..orders.permutation import network
 from . import operators
 from .results import apart_from, counter_for, delivered, destination
-
-_BAD_SIZE = (
-    "gpusample.randperm got an n that is negative, or too large for the dtype. Call it outside any CUDA graph and "
-    "without non_blocking=True to learn which"
-)
 
 
 def randperm(
@@ -121,7 +114,8 @@ def _randperm(
     pinned: bool = False,
 ) -> torch.Tensor:
     n, seed = checks.integer("n", n), seeds.check(seed, generator)
-    count = n if count is None else checks.integer("count", count, 0, n)
+    if type(count) is not int or not 0 <= count <= n:
+        count = n if count is None else checks.integer("count", count, 0, n)
     shape = (count,) if rows is None else (checks.integer("rows", rows, 0, checks.MAX_ITEMS // (count or 1)), count)
     if out is not None:
         (counter,) = apart_from(out, counter)
@@ -129,8 +123,8 @@ def _randperm(
     if type(counter) is not int or counter:
         counter = counter_for(counter, out, target, rows is not None)
     net = network(n, seeds.for_result(out, generator) if seed is None else seed)
-    if target is ON_CPU and rows is None and dispatch.is_small(out):
-        cpu_engine().kernels.block(out, net, counter, 0, 1)
+    if rows is None and (block := dispatch.ready("block", out, target)):
+        block(out, net, counter, 0, 1)
         return out
 
     def write(kernels: Kernels, part: torch.Tensor, first: int) -> None:
@@ -139,7 +133,7 @@ def _randperm(
         else:
             kernels.row_permutations(part, net, counter, first, count)
 
-    return dispatch.fill(Job(("permutation" if rows is None else "row_permutations",), write), out, target)
+    return dispatch.fill(Job(write), out, target)
 
 
 def _sized(
@@ -168,10 +162,10 @@ def _sized(
     key = seeds.key(b"sizes", seeds.for_result(result, generator) if seed is None else seed)
     if not len(sizes) or result.is_meta:
         return result
-    non_blocking = result.is_cuda and (non_blocking or tracers.capturing())
+    waits = not (result.is_cuda and (non_blocking or tracers.capturing()))
     arguments = sizes.long().contiguous(), max(count, 1), most, key, counter
-    drawn, verdict = dispatch.call("sized_permutations", target, non_blocking, *arguments)
-    if not accepted(verdict, non_blocking, _BAD_SIZE):
+    drawn, good = dispatch.call("sized_permutations", target, waits, *arguments)
+    if not good:
         row = int(((arguments[0] < 0) | (arguments[0] > most)).byte().argmax())
         checks.index_dtype(dtype, out, checks.integer(f"n[{row}]", sizes[row].item()))
         raise ValueError("n changed while it was being read: pass a copy of it")

@@ -5,9 +5,8 @@ import torch
 from ..basics import checks, memory, seeds, tracers
 from ..compute import dispatch
 from ..compute.dispatch import Job
-from ..compute.engines import Engine, cpu_engine
-from ..devices import choice
-from ..devices.choice import CPU, Target
+from ..compute.engines import Engine
+from ..devices.choice import CPU, ON_CPU, Target
 from ..orders.base import Kernels
 from ..orders.permutation import network
 from .shuffles import randperm
@@ -62,9 +61,11 @@ def shuffle_slice(
         return rows.clone(memory_format=torch.contiguous_format)
     count = rows.shape[0]
     net = network(count, seed)
-    if rows.is_cpu and size <= _SMALL and rows.dtype in _COMMON and choice.mode() != "triton":
-        cpu_engine().kernels.block(order := torch.empty(count, dtype=torch.int64, device=CPU), net, 0, 0, 1)
-        return rows.index_select(0, order)
+    if rows.is_cpu and size <= _SMALL and rows.dtype in _COMMON:
+        order = torch.empty(count, dtype=torch.int64, device=CPU)
+        if block := dispatch.ready("block", order, ON_CPU):
+            block(order, net, 0, 0, 1)
+            return rows.index_select(0, order)
     if rows.requires_grad or rows.is_quantized or not (rows.is_cpu or rows.is_cuda):
         return rows.index_select(0, randperm(count, seed=seed, device=rows.device))
     out = memory.empty(rows.shape, rows.dtype, rows.device)
@@ -79,7 +80,7 @@ def shuffle_slice(
         def gather(kernels: Kernels, part: torch.Tensor, first: int) -> None:
             kernels.shuffle_rows(part, reachable, net, first)
 
-        dispatch.write_with(Job(("rows",), scatter if out.is_cpu and not engine.triton else gather), words, 0, engine)
+        dispatch.write_with(Job(scatter if out.is_cpu and not engine.triton else gather), words, 0, engine)
 
-    dispatch.run(("rows",), Target(rows.device), work)
+    dispatch.run(Target(rows.device), work)
     return out

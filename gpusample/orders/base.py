@@ -38,7 +38,7 @@ class Batches:
 class Order(ABC):
     """An index for each seed, epoch and position. A position past an epoch's end counts on into the next epochs."""
 
-    families: tuple[str, ...] = ()  # the kernels that it launches, as compute/families.py names them; may be empty
+    has_kernels = True  # whether it, or an order that it reads, launches any
     threadsafe = True  # whether threads may fill parts of one result at once
     random = True  # whether the seed matters
     endless = False  # whether it is one epoch that never ends
@@ -156,7 +156,7 @@ class KernelOrder(Order):
 class NumberedOrder(Order):
     """An order of Python objects, each of which is numbered by its position."""
 
-    numbered, bound, yields = True, 0, "items"
+    numbered, bound, yields, has_kernels = True, 0, "items", False
 
     def at(self, kernels: Kernels, positions: torch.Tensor, seed: int, epoch: int) -> torch.Tensor:
         return positions

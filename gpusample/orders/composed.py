@@ -19,7 +19,7 @@ class Derived(Order):
         self.description = source.description + note
         self.length, self.bound, self.dataset_size = source.length, source.bound, source.dataset_size
         self.numbered, self.yields, self.decoded_at_once = source.numbered, source.yields, source.decoded_at_once
-        self.families = tuple(family for part in self.parts for family in part.families)
+        self.has_kernels = any(part.has_kernels for part in self.parts)
         self.threadsafe = all(part.threadsafe for part in self.parts)
         self.random = any(part.random for part in self.parts)
 
@@ -72,7 +72,8 @@ class Batched(NumberedOrder):
     yields = "batches"
 
     def __init__(self, source: Order, size: int, drop_last: bool) -> None:
-        self.parts, self.families, self.dataset_size, self._size = (source,), source.families, source.dataset_size, size
+        self.parts, self.dataset_size, self._size = (source,), source.dataset_size, size
+        self.has_kernels = source.has_kernels
         self.length = source.length // size if drop_last else -(-source.length // size)
         self.description = f"{source.description} batch_size={size} batches={self.length}"
         self.decoded_at_once = max(1, self.decoded_at_once // size)

@@ -18,8 +18,6 @@ _DECODED = 2**13  # indices that become lists at once
 class BucketShuffle(KernelOrder):
     """The places of the sorted items, with each bucket shuffled."""
 
-    families = ("windows",)
-
     def __init__(self, edges: np.ndarray) -> None:
         self.length = self.bound = int(edges[-1])
         self._windows = Windows.of(edges, edges[:1], edges[:1])
@@ -37,7 +35,7 @@ class _Items(Order):
     _table: Table
 
     def __init__(self, shuffle: BucketShuffle, items: np.ndarray) -> None:
-        self.parts, self.families, self.length = (shuffle,), shuffle.families, shuffle.length
+        self.parts, self.length = (shuffle,), shuffle.length
         self._table = Table(torch.from_numpy(items))
 
     def at(self, kernels: Kernels, positions: torch.Tensor, seed: int, epoch: int) -> torch.Tensor:
@@ -51,7 +49,6 @@ class GroupedOrder(Order):
     With `whole`, a bucket's short last batch is left out. `fixed` says that all others have one size.
     """
 
-    families = ("permutation", "windows")
     numbered, bound, yields = True, 0, "batches"
 
     def __init__(self, buckets: Buckets, whole: bool, together: int, fixed: bool) -> None:

@@ -24,8 +24,6 @@ class SliceOrder(KernelOrder):
     otherwise `outer`. An epoch starts a new pass.
     """
 
-    families = ("permutation",)
-
     def __init__(
         self,
         description: str,

@@ -24,7 +24,7 @@ def refuse_index(index: int, size: int) -> None:
 
 
 class _Given(Order):
-    random = False
+    random = has_kernels = False
 
     def confine(self, size: int, batches: bool = False) -> None:
         refuse_index(self.bound - 1, size)
@@ -62,7 +62,7 @@ class SpacedIndices(_Given):
     def __init__(self, places: range, n: int = 0, seed: int = 0) -> None:
         self._start, self._step = (places.start if places else 0), (places.step if len(places) > 1 else 1)
         self._shuffle, self._seed = SliceOrder("", n, n, n) if n else None, seed
-        self.families = self._shuffle.families if self._shuffle else ()
+        self.has_kernels = bool(n)
         self.length, self.bound = len(places), n or (max(places[0], places[-1]) + 1 if places else 0)
         self.description = f"subset size={self.length} indices={self._start}:{self._step}" + (f":{n}:{seed}" * (n > 0))
 

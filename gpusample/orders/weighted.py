@@ -1,15 +1,16 @@
 """Weighted draws: with replacement by item or by range, and without."""
 
+import functools
 import itertools
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from gpusample_kernels.spec import MASK64, Span, Verdict, WeightsChanged
+from gpusample_kernels.spec import MASK64, Span, WeightsChanged
 
-from ..basics import seeds
-from ..basics.checks import MOST_SORTED, InvalidInput
+from ..basics import checks, seeds
+from ..basics.checks import InvalidInput
 from ..basics.tracers import refuse_capture, refuse_reading
 from ..devices.errors import Unusable
 from ..devices.tables import Table
@@ -17,23 +18,20 @@ from .base import KernelOrder, Kernels, Order, digest
 from .weights import summarise, whole_numbers
 
 
-def _unchanged(result: torch.Tensor, verdict: Verdict) -> torch.Tensor:
+def _unchanged(result: torch.Tensor, good: bool) -> torch.Tensor:
     """What a kernel made of weights that were good when they were checked."""
-    if not verdict:
+    if not good:
         raise WeightsChanged
     return result
 
 
-def too_many_to_sort(count: int, device: torch.device) -> Unusable | None:
-    if count > MOST_SORTED and device.type == "cuda":
-        return Unusable(f"CUDA sorts at most 2^31 - 1 items, and there are {count} weights")
-    return None
+def too_many_to_sort(count: int) -> Unusable:
+    return Unusable(f"CUDA sorts at most 2^31 - 1 items, and there are {count} weights")
 
 
 class AliasOrder(KernelOrder):
     """Independent draws from an integer alias table."""
 
-    families = ("alias",)
     SCRATCH = 24  # bytes an item while a GPU builds the table: itself and two running sums
     _table: Table
 
@@ -53,7 +51,6 @@ class AliasOrder(KernelOrder):
 class RangeOrder(KernelOrder):
     """Independent draws from ranges laid end to end. Every item of a range has that range's weight."""
 
-    families = ("ranges",)
     _table: Table
 
     def __init__(self, sizes: list[int], weights: list[float], length: int | None) -> None:
@@ -87,7 +84,6 @@ class _Winners(NamedTuple):
 class RaceOrder(Order):
     """Successive draws without replacement. An epoch is computed whole, and the newest one is kept."""
 
-    families = ("race",)
     SCRATCH = 48  # bytes an item on a GPU: the keys, and the stable sort's input, output and buffers
     _table: Table
     threadsafe = False
@@ -122,13 +118,14 @@ class RaceOrder(Order):
         """The draws of some epochs end to end, and perhaps of later ones."""
         kept = self._newest
         if not (kept and (kept.seed, kept.table.home) == (seed, device) and kept.covers(epochs)):
-            if error := too_many_to_sort(self.bound, device):
-                raise error
             if device.type == "cuda":
+                if self.bound > checks.MOST_SORTED:
+                    raise too_many_to_sort(self.bound)
                 refuse_capture("a sampler must first draw this epoch", "Make the same call once before the capture")
             kept = self._newest = None  # free the last epoch before making the next
             weights, key = self._table.on(device), seeds.key(b"race", seed)
-            races = [_unchanged(*kernels.race(weights, self.length, key, e & MASK64, self._summary)) for e in epochs]
+            race = functools.partial(kernels.race, weights, self.length, key, summary=self._summary)
+            races = [_unchanged(*race(epoch & MASK64)) for epoch in epochs]
             kept = self._newest = _Winners(seed, epochs, Table(torch.cat(races) if races[1:] else races[0]))
         winners, skipped = kept.table.on(device), epochs[0] - kept.epochs[0]
         return winners[skipped * self.length :] if skipped else winners

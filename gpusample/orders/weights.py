@@ -16,6 +16,11 @@ from .base import Kernels
 
 def as_weights(weights: Any, in_step: bool = False) -> torch.Tensor:
     """The same values as a contiguous tensor of floats, which is only read, and is a view where it can be."""
+    if type(weights) is torch.Tensor and weights.dtype in FLOATS and in_step and (weights.is_cuda or weights.is_cpu):
+        plain = weights.layout is torch.strided and not (weights.is_nested or weights.requires_grad or weights.is_neg())
+        if plain and weights.ndim in (1, 2) and 0 < weights.shape[-1] < checks.MAX_WEIGHTS:  # nothing is converted
+            memory.require("weights", weights)
+            return weights.contiguous()
     values = as_numbers("weights", weights, checks.MAX_WEIGHTS, in_step)
     if isinstance(values, torch.Tensor):
         return (values if values.dtype in FLOATS else values.double()).contiguous()
@@ -24,10 +29,14 @@ def as_weights(weights: Any, in_step: bool = False) -> torch.Tensor:
     return memory.to_be_read(array)
 
 
-def refuse_bad(weights: torch.Tensor, name: str = "weights") -> None:
+def bad_weights(weights: torch.Tensor) -> torch.Tensor:
+    """A mask. It goes by the bits, so that a negative subnormal counts even where the processor flushes those."""
     bits = weights.view(getattr(torch, f"int{8 * weights.itemsize}"))
-    bad = ~weights.isfinite() | ((bits < 0) & (bits != torch.iinfo(bits.dtype).min))
-    if bad.any():
+    return ~weights.isfinite() | ((bits < 0) & (bits != torch.iinfo(bits.dtype).min))
+
+
+def refuse_bad(weights: torch.Tensor, name: str = "weights") -> None:
+    if (bad := bad_weights(weights)).any():
         first = int(bad.view(torch.uint8).argmax())
         raise InvalidInput(f"{name}[{first}] is {float(weights[first])}: weights must be finite and not negative")
     if not weights.any():

@@ -56,7 +56,7 @@ class Shard:
 
     @property
     def job(self) -> Job:
-        return Job.of(self.order, self.write)
+        return Job(self.write, self.order)
 
     @uncompiled
     def write(self, kernels: Kernels, out: torch.Tensor, first: int) -> None:
@@ -78,5 +78,5 @@ class Shard:
     def items(self, first: int, count: int, target: Target, landing: torch.device = CPU) -> Iterable[Any]:
         """Some of this rank's, as a loop would get them."""
         numbers = torch.empty(count, dtype=torch.int64, device=CPU)
-        dispatch.fill(self.job, numbers, target if self.order.families else ON_CPU, first)
+        dispatch.fill(self.job, numbers, target if self.order.has_kernels else ON_CPU, first)
         return self.decode(numbers.numpy(), target, landing)

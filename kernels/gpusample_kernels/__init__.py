@@ -2,6 +2,9 @@
 
 `spec` holds what both share, and `plain` stands in for `cpu` at first. Nothing here is public.
 docs/format.md defines the results.
+
+A function that checks its input returns its result, and whether the input was good. On a GPU it waits to learn that,
+unless `waits` is False. It then says True, and bad input fails an assertion on the GPU.
 """
 
 import functools

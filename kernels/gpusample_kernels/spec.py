@@ -13,9 +13,6 @@ MASK64 = 2**64 - 1
 # A pass or an epoch: a number, or an int64 tensor of one element on the kernels' device, which they read.
 Counter = int | torch.Tensor
 
-# Whether the input was good: a bool, or a tensor on the kernels' device that has a zero in it if not.
-Verdict = bool | torch.Tensor
-
 # SplitMix64 (Steele, Lea and Flood 2014).
 GOLDEN = 0x9E3779B97F4A7C15
 MIX_A = 0xBF58476D1CE4E5B9
@@ -62,15 +59,18 @@ def network(size: int, key: int) -> Network:
 
 
 @functools.lru_cache(256)
+def word(key: int, i: int) -> int:
+    """Output i of SplitMix64 seeded with `key`."""
+    z = key + (i + 1) * GOLDEN & MASK64
+    z = (z ^ z >> 30) * MIX_A & MASK64
+    z = (z ^ z >> 27) * MIX_B & MASK64
+    return z ^ z >> 31
+
+
+@functools.lru_cache(256)
 def round_keys(key: int) -> tuple[int, ...]:
     """Those of the pairs of rounds that every network has. The host works them out, rather than each GPU thread."""
-    keys, state = [], key ^ MASK64
-    for _ in range(LEAST_PAIRS):
-        z = state = state + GOLDEN & MASK64
-        z = (z ^ z >> 30) * MIX_A & MASK64
-        z = (z ^ z >> 27) * MIX_B & MASK64
-        keys.append(z ^ z >> 31)
-    return tuple(keys)
+    return tuple(word.__wrapped__(key ^ MASK64, pair) for pair in range(LEAST_PAIRS))
 
 
 def shapes(sizes: np.ndarray) -> np.ndarray:
@@ -154,6 +154,10 @@ LOG_TERMS = 9
 
 # An alias table's bucket holds this many units of probability.
 BUCKET = 2**32
+
+# A GPU draws from a vector of up to FEW_WEIGHTS in one launch, if the draws are at most FEW_DRAWS.
+FEW_WEIGHTS = 4096
+FEW_DRAWS = 2**15
 
 # A mixture shuffles its positions within stretches of 2^STRETCH_BITS.
 STRETCH_BITS = 10

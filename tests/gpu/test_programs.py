@@ -8,7 +8,7 @@ import torch
 
 from gpusample import cli
 from gpusample.cli import doctor
-from gpusample.compute.families import FAMILIES
+from gpusample.cli.families import FAMILIES
 from support import ON_GPU, ROOT, python, run_page
 
 pytestmark = ON_GPU
@@ -59,9 +59,8 @@ def test_the_benchmark_records_no_fallback_as_a_cuda_time(tmp_path):
 def test_the_benchmark_has_every_published_row(tmp_path):
     python("-m", "bench", "--tiny", "--device", "cuda", "--only", "calls", "--out", tmp_path, cwd=ROOT)
     published = re.findall(r"^\| (.*?) \| \d", (ROOT / "docs/results/h100.md").read_text(), re.MULTILINE)
-    assert sorted(row["job"] for row in json.loads((tmp_path / "results.json").read_text())["rows"]) == sorted(
-        published
-    )
+    rows = json.loads((tmp_path / "results.json").read_text())["rows"]
+    assert sorted(row["job"] for row in rows) == sorted(published)
 
 
 @pytest.mark.parametrize("page", ["shuffling.md", "devices.md", "steps.md", "trainers.md"])

@@ -56,7 +56,7 @@ def test_more_items_than_cuda_sorts_go_to_the_cpu(monkeypatch, unchecked):
 
     for name in ("sort", "argsort", "unique"):
         monkeypatch.setattr(torch.Tensor, name, limited(getattr(torch.Tensor, name)))
-    for module in ("orders.weighted", "basics.labels"):
+    for module in ("basics.checks", "basics.labels"):
         monkeypatch.setattr(f"gpusample.{module}.MOST_SORTED", 99)
     assert gs.multinomial(weights[:99], 99, seed=1).is_cuda
     with pytest.warns(RuntimeWarning, match="CUDA sorts at most"):

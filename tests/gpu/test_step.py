@@ -1,6 +1,7 @@
 """Draws inside the training step never wait for the GPU, or only once."""
 
 import re
+from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
 
 import pytest
@@ -45,7 +46,7 @@ def test_a_call_waits_once_and_with_non_blocking_never(name):
     assert counted(lambda: call(on_gpu))[2] == 1
 
 
-@pytest.mark.parametrize("name", ["more from each row", "sizes"])
+@pytest.mark.parametrize("name", ["few with replacement", "more from each row", "sizes"])
 def test_without_a_wait_bad_input_trips_an_assertion(name):
     """In a process of its own, since that ends the CUDA context."""
     code = (
@@ -77,8 +78,9 @@ def test_a_large_update_is_spread_over_many_programs():
 
 @pytest.mark.parametrize("count", [3, 30])
 def test_a_matrix_whose_keys_are_too_many_is_raced_in_parts(monkeypatch, count):
-    weights = torch.rand(7, 101, generator=torch.Generator().manual_seed(0))
-    monkeypatch.setattr(import_module("gpusample_kernels.gpu.race"), "MOST_KEYS", 350)
+    weights, race = torch.rand(7, 401, generator=torch.Generator().manual_seed(0)), "gpusample_kernels.gpu.race"
+    monkeypatch.setattr(import_module(race), "MOST_COMPARISONS", 0)
+    monkeypatch.setattr(import_module(race), "MOST_KEYS", 350 if count == 30 else 1300)
     assert gs.multinomial(weights.cuda(), count, seed=1).tolist() == gs.multinomial(weights, count, seed=1).tolist()
 
 
@@ -110,3 +112,82 @@ def test_priorities_fall_back_with_the_same_draws_on_the_same_device(monkeypatch
 def test_the_replay_example_learns_on_cuda():
     report = python("-W", "error:gpusample computes", ROOT / "examples/replay.py", "--device", "cuda").stdout
     assert float(re.search(r"on cuda.* within ([\d.]+)", report)[1]) < 0.05
+
+
+# The longest and the shortest rows of each way to draw, and then a vector's.
+SHAPES = [(3, 1), (3, 256), (2, 257), (2, 4096), (17, 4097), (2, 8192), (2, 8193), (8193, 5)]
+SHAPES += [(1,), (129,), (1024,), (1025,), (4096,), (4097,), (2**16,)]
+
+
+def awkward(shape):
+    """Many are equal, many are zero, and the last is positive."""
+    weights = (torch.rand(shape, generator=torch.Generator().manual_seed(0)) * 4).floor() ** 9
+    return weights.index_fill_(-1, torch.tensor(shape[-1] - 1), 0.5)
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_every_way_to_draw_gives_the_cpus_draws(shape):
+    weights = awkward(shape)
+    most = int(weights.count_nonzero(-1).min())
+    for count, replacement in [(1, True), (33, True), (min(3, most), False), (min(2000, most), False), (most, False)]:
+        found = gs.multinomial(weights.cuda(), count, replacement, seed=1, counter=3)
+        assert found.tolist() == gs.multinomial(weights, count, replacement, seed=1, counter=3).tolist()
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_every_way_to_draw_names_a_bad_weight_and_then_forgets_it(shape):
+    good, size = awkward(shape).cuda() + 1, shape[-1]
+    last = "".join(rf"\[{n - 1}\]" for n in shape)
+    for count, replacement in [(2, True), (1, False), (min(2, size), False), (size, False)]:
+        for value in (-1.0, float("nan"), float("inf")):
+            (bad := good.clone()).view(-1)[-1] = value
+            with pytest.raises(ValueError, match=f"weights{last} is {value}"):
+                gs.multinomial(bad, count, replacement)
+        (few := good.clone()).view(-1)[-size:][0 if replacement else count - 1 :] = 0
+        with pytest.raises(ValueError, match="all zero|only .* positive"):
+            gs.multinomial(few, count, replacement)
+        assert gs.multinomial(good, count, replacement).max() < size
+
+
+def test_keys_that_tie_in_their_leading_bits_are_settled_by_the_rest():
+    weights = torch.ones(2**18)  # over 10,000 keys share their 32 leading bits with another
+    assert (
+        gs.multinomial(weights.cuda(), len(weights), seed=1).cpu().equal(gs.multinomial(weights, len(weights), seed=1))
+    )
+
+
+@pytest.mark.parametrize(
+    ("shape", "count", "replacement"),
+    [((4096,), 256, True), ((4096,), 256, False), ((9, 8192), 40, True), ((9, 18), 1, False), ((9, 256), 64, False)],
+)
+def test_a_small_draw_is_one_launch_and_one_wait_with_no_copy(shape, count, replacement):
+    weights = torch.ones(shape, device="cuda")
+    assert counted(lambda: gs.multinomial(weights, count, replacement, seed=1)) == (1, 0, 1)
+
+
+def test_calls_that_are_under_way_together_have_a_verdict_each():
+    def work(bad):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            weights, errors = torch.full((9,), -1.0 if bad else 1.0, device="cuda"), 0
+            for _ in range(30):
+                try:
+                    gs.multinomial(weights, 1, seed=1)
+                except ValueError:
+                    errors += 1
+            return errors
+
+    work(False)
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(work, [True, False] * 2)) == [30, 0] * 2
+
+
+def test_a_call_that_was_interrupted_leaves_no_verdict_for_the_next(monkeypatch):
+    def interrupt(stream):
+        raise KeyboardInterrupt
+
+    weights = torch.ones(9, device="cuda")
+    gs.multinomial(weights, 1)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(torch.cuda.Stream, "synchronize", interrupt)
+        gs.multinomial(-weights, 1)
+    assert gs.multinomial(weights, 9).sum() == 36

@@ -13,11 +13,10 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import mangle_type
 
-from gpusample.compute.answers import WrongAnswer
-from gpusample.compute.families import FAMILIES
-from gpusample.compute.selfcheck import verify_kernel
-from gpusample.compute.variants import Layout, Variant
-from gpusample_kernels import gpu
+from gpusample.compute.answers import WrongAnswer, verify_kernel
+from gpusample.compute.variants import KERNELS
+from gpusample_kernels import gpu, spec
+from gpusample_kernels.gpu._jit import OPTIONS
 
 TARGETS = {"80": ("cuda", 80, 32), "90": ("cuda", 90, 32), "100": ("cuda", 100, 32), "gfx942": ("hip", "gfx942", 64)}
 target, reports = GPUTarget(*TARGETS[sys.argv[1]]), []
@@ -44,41 +43,28 @@ def compile_instead(function, programs, *arguments, num_warps=4):
         else:
             assert parameter.do_not_specialize and parameter.annotation_type == "u64", parameter.name
             signature[parameter.name] = "u64"
-    options = {"num_warps": num_warps, "enable_fp_fusion": False}
+    options = {"num_warps": num_warps, **OPTIONS}
     binary = triton.compile(ASTSource(function, signature, constants, aligned), target=target, options=options)
     ptx = binary.asm.get("ptx", "")
     wide = bool(re.search(r"st\.global\S*\.(v2\.[bu]64|v4\.[bu]32)", ptx))
     inexact = re.findall(r"\b(?:fma|mad)\.\w*\.?f64|\w+\.(?:approx|full|ftz)\S*", ptx)
     wide = wide or arguments[0].data_ptr() % 16 > 0  # only an aligned tensor allows them
     reports.append({"kernel": function.__name__, "spills": spills(binary), "wide_stores": wide, "inexact": inexact})
-    arguments[0].zero_()  # so that the host code goes on
 
 
 for name, module in list(sys.modules.items()):
     if name.startswith("gpusample_kernels.gpu.") and hasattr(module, "launch"):
         module.launch = compile_instead
 
-# Beside each kernel's usual variant, the others that take different code.
-INT32, HALF, FLOAT32, FLOAT64, BYTES = map(
-    Layout, (torch.int32, torch.bfloat16, torch.float32, torch.float64, torch.uint8)
-)
-WEIGHTS = [Variant(source=FLOAT32), Variant(source=FLOAT64)]
-IN_STEP = [*WEIGHTS, Variant(source=HALF, counter=Layout())]
-ANYWHERE, COUNTED = [Variant(), Variant(positions=Layout())], [Variant(), Variant(counter=Layout())]
-VARIANTS = {
-    "block": [Variant(Layout(dtype, aligned)) for dtype in (torch.int64, torch.int32) for aligned in (True, False)],
-    "lookup": [Variant(), Variant(inverse=True)],
-    "shuffle_rows": [Variant(x, x, columns=n) for x in (Layout(), INT32, BYTES) for n in (1, 8, 32, 256)],
-    **dict.fromkeys(["summarise", "alias_table", "update_priorities"], WEIGHTS),
-    **dict.fromkeys(["few_draws", "race", "row_draws"], IN_STEP),
-    **dict.fromkeys(["row_permutations", "sized_permutations"], COUNTED),
-    **dict.fromkeys(["strided", "alias_draws", "range_draws", "mixture", "windows"], ANYWHERE),
-}
-for name in dict.fromkeys(name for family in FAMILIES.values() for name in family.kernels):
-    for variant in VARIANTS.get(name, [Variant()]):
+for name, kernel in KERNELS.items():
+    for variant in kernel.variants:
         with contextlib.suppress(WrongAnswer):  # nothing runs
             verify_kernel(gpu, torch.device("cpu"), name, variant)
 for dtype in (torch.float32, torch.float64):  # a check stops at a wrong answer, before the cases that go other ways
-    for size in (9, 600):
-        gpu.row_draws(torch.ones(2, size, dtype=dtype), 2, False, 0, 0, 0)
+    for shape, count in (((2, 9), 2), ((9000, 9), 1), ((2, 600), 2), ((2, 9000), 2), ((2, 9000), 900)):
+        gpu.row_draws(torch.ones(shape, dtype=dtype), count, False, 0, 0, 0)
+    for size, count in ((9, 2), (2000, 2), (2**16, 2), (2**16, 2000)):
+        gpu.few_draws(torch.ones(size, dtype=dtype), count, 0, 0)
+        gpu.race(torch.ones(size, dtype=dtype), count, 0, 0)
+gpu.block(torch.empty(2**23, dtype=torch.int64), spec.network(2**23, 0), 0, 0, 1)
 print(json.dumps(reports))

@@ -10,6 +10,8 @@ import pytest
 import torch
 
 import gpusample as gs
+from gpusample.orders.permutation import network
+from gpusample_kernels import cpu
 from support import ROOT, python
 
 triton = pytest.importorskip("triton", minversion="3.4")
@@ -35,12 +37,19 @@ def block_rows():
     return [row for row in ptxsim.statistics() if row["kernel"].endswith("._block_kernel")]
 
 
+def _on_the_cpu(p, start, count):
+    cpu.block(out := torch.empty(count, dtype=torch.int64), network(p.n, p.seed), 0, start, 1)
+    return out.tolist()
+
+
 @simulated
-def test_a_permutation_takes_at_most_76_instructions_an_index(triton_device):
-    p, count = gs.Permutation(10**9), 2**20
+@pytest.mark.parametrize("bulk", [1, 2**23])
+def test_a_permutation_takes_at_most_76_instructions_an_index(triton_device, monkeypatch, bulk):
+    monkeypatch.setattr("gpusample_kernels.gpu.permutation.BULK", bulk)
+    p, count = gs.Permutation(10**9), 2**19
     p.block(0, 1)
     before = sum(row["thread_instructions"] for row in block_rows())
-    p.block(5 * 10**8, count)
+    assert p.block(5 * 10**8, count).tolist() == _on_the_cpu(p, 5 * 10**8, count)
     each = (sum(row["thread_instructions"] for row in block_rows()) - before) / count
     print(f"{each:.1f} executed instructions an index")
     assert 60 < each <= 76

@@ -6,11 +6,11 @@ import torch
 import gpusample as gs
 import reference
 from gpusample.compute import answers
-from gpusample.compute.families import FAMILIES
+from gpusample.compute.variants import KERNELS
 from gpusample_kernels import cpu
 
 CASES = [pytest.param(f, c, id=f"{f}-{i}") for f, cases in answers.sections().items() for i, c in enumerate(cases)]
-ALONE = {section for family in FAMILIES.values() for section in family.kernels.values()}
+ALONE = {kernel.section for kernel in KERNELS.values()}
 
 
 def marked(case):

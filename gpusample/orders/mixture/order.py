@@ -57,7 +57,6 @@ class MixtureOrder(KernelOrder):
             plain = (Nested(SliceOrder("", size, size, size)) for size in sources.sizes)
             self._nested = {i: sources.nested.get(i, shuffle) for i, shuffle in enumerate(plain)}
         self.parts = tuple(source.order for source in self._nested.values())
-        self.families = ("mixture", *dict.fromkeys(family for part in self.parts for family in part.families))
         self.threadsafe = all(part.threadsafe for part in self.parts)
         if self.parts and self.parts[0].numbered:  # then all are. A number is a source's draw * sources + that source
             self.numbered, self.yields = True, self.parts[0].yields

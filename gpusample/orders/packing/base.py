@@ -59,6 +59,8 @@ def refuse_changed(unchanged: bool) -> None:
 class Sequences(NumberedOrder):
     """Each epoch's sequences, before they are shuffled."""
 
+    has_kernels = True
+
     def __init__(self, lengths: Lengths, size: int, length: int, packing: str) -> None:
         self.lengths, self.size, self.length, self.dataset_size = lengths, size, length, lengths.count
         self.description = f"packed size={lengths.count} sequence_length={size} {packing} lengths={lengths.digest}"

@@ -21,8 +21,6 @@ _KEPT = 2  # epochs whose totals are kept, since a run of sequences may straddle
 class _Slots(KernelOrder):
     """Each document's place on the line. With it `lengths` is read in order, which suits a cache and a memory map."""
 
-    families = ("lookup",)
-
     def __init__(self, count: int) -> None:
         self.length = count
 
@@ -35,8 +33,6 @@ class _Slots(KernelOrder):
 
 class CutLine(Sequences):
     """Sequence j is the `size` tokens from j * (size - overlap) on."""
-
-    families = ("permutation",)
 
     def __init__(self, lengths: Lengths, size: int, overlap: int) -> None:
         if lengths.total < size:

@@ -44,8 +44,6 @@ def best_fit(histogram: list[tuple[int, int]], size: int) -> list[tuple[Pattern,
 class BestFit(Sequences):
     """The full sequences come first, and then those of each pattern."""
 
-    families = ("windows",)
-
     def __init__(self, lengths: Lengths, size: int) -> None:
         if not lengths.total:
             raise ValueError("lengths are all 0: there is nothing to pack")

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from numba import int64, uint32, uint64
 
-from ..spec import BUCKET, MASK32, MASK64, Counter, Scaling, Span, Verdict
+from ..spec import BUCKET, MASK32, MASK64, Counter, Scaling, Span
 from ._jit import Buffer, buffer, field, get, helper, kernel, store
 from ._lanes import Lanes, arange, mulhi, narrow, prefetch, read, total, where, widen, write
 from .bits import locate, philox
@@ -58,7 +58,7 @@ def _pair_kernel(table: Buffer, queue: Buffer, top_ups: int) -> None:
     _set(table, donor, donor << 32)
 
 
-def alias_table(weights: torch.Tensor) -> tuple[torch.Tensor, Verdict]:
+def alias_table(weights: torch.Tensor, waits: bool = True) -> tuple[torch.Tensor, bool]:
     """For each bucket, alias * 2^32 + the units that its own item keeps."""
     weights, count = widened(weights), weights.shape[0]
     surplus = np.empty(count, np.int64)  # NumPy asks for huge pages, which make random reads much cheaper

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from numba import int64, uint64
 
-from ..spec import BUCKET, MASK32, MASK64, Counter, Scaling, Verdict
+from ..spec import BUCKET, MASK32, MASK64, Counter, Scaling
 from ._jit import Buffer, after, buffer, get, helper, kernel, put, store
 from ._lanes import Lanes, arange, lane, minimum, prefetch, total, where
 from .alias import bucket_of
@@ -138,7 +138,9 @@ def _few_kernel(out: Buffer, sums: Buffer, weights: Buffer, scaled: Scaling, key
     return uint64(int64(missing) >= 0)
 
 
-def few_draws(weights: torch.Tensor, count: int, key: int, counter: Counter) -> tuple[torch.Tensor, Verdict]:
+def few_draws(
+    weights: torch.Tensor, count: int, key: int, counter: Counter, waits: bool = True
+) -> tuple[torch.Tensor, bool]:
     """The first `count` draws of epoch `counter` that the weights' table would give."""
     weights, out = widened(weights), torch.empty(count, dtype=torch.int64, device="cpu")
     if not (scaled := scaling_of(weights)):

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from numba import int64, uint64
 
-from ..spec import FRACTION, INFINITY, LN2, LOG_TERMS, MASK64, ONE, SQRT_HALF, TWO_TO_52, Counter, Summary, Verdict
+from ..spec import FRACTION, INFINITY, LN2, LOG_TERMS, MASK64, ONE, SQRT_HALF, TWO_TO_52, Counter, Summary
 from ..spec import split_float as split_one
 from ._jit import Buffer, buffer, get, helper, kernel, put, take
 from ._lanes import Lanes, any_of, arange, as_bits, as_float, lane, where, write
@@ -129,8 +129,8 @@ def _packing(count: int, summary: Summary) -> tuple[int, int, int]:
 
 
 def race(
-    weights: torch.Tensor, count: int, key: int, counter: Counter, summary: Summary | None = None
-) -> tuple[torch.Tensor, Verdict]:
+    weights: torch.Tensor, count: int, key: int, counter: Counter, waits: bool = True, summary: Summary | None = None
+) -> tuple[torch.Tensor, bool]:
     """The first `count` items of epoch `counter`, of which there is at least one. A summary at hand saves a pass."""
     weights, epoch = widened(weights), int(counter) & MASK64
     if count <= MOST_IN_HEAP:

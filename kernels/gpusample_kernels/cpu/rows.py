@@ -3,7 +3,7 @@
 import torch
 from numba import uint64
 
-from ..spec import IDENTITY, LEAST_PAIRS, MASK64, Counter, Network, Slice, Span, Verdict
+from ..spec import IDENTITY, LEAST_PAIRS, MASK64, Counter, Network, Slice, Span
 from ._jit import Buffer, buffer, get, helper, kernel, put, store
 from ._lanes import arange, copy_bytes, minimum, on_stack, prefetch
 from .bits import word
@@ -99,8 +99,8 @@ def _sized_kernel(out: Buffer, sizes: Buffer, width: int, most: int, key: int, e
 
 
 def sized_permutations(
-    sizes: torch.Tensor, width: int, most: int, key: int, counter: Counter
-) -> tuple[torch.Tensor, Verdict]:
+    sizes: torch.Tensor, width: int, most: int, key: int, counter: Counter, waits: bool = True
+) -> tuple[torch.Tensor, bool]:
     """For each size, the first `width` indices of a permutation, and then -1. A size above `most` is bad."""
     out = torch.empty(sizes.shape[0], width, dtype=torch.int64, device="cpu")
     return out, bool(_sized_kernel(buffer(out), buffer(sizes), width, most, key, int(counter) << 32 & MASK64))

@@ -112,18 +112,28 @@ def _row_draws_kernel(out: Buffer, sums: Buffer, weights: Buffer, size: int, cou
 
 
 def row_draws(
-    weights: torch.Tensor, count: int, replacement: bool, key: int, race_key: int, counter: Counter
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """`count` draws from each row of a matrix, and the rows' sums. Row i is in epoch counter * 2^32 + i.
+    weights: torch.Tensor,
+    count: int,
+    replacement: bool,
+    key: int,
+    race_key: int,
+    counter: Counter,
+    waits: bool = True,
+    totals: torch.Tensor | None = None,
+) -> tuple[torch.Tensor, bool]:
+    """`count` draws from each row of a matrix. Row i is in epoch counter * 2^32 + i, and `totals` gets the rows' sums.
 
-    The sum of a bad row is given as 0. It is bad if its sum is not positive and finite, or it runs out of weights.
+    A row is bad if its sum is not positive and finite, or it runs out of weights.
     """
     weights, (rows, size), epoch = widened(weights), weights.shape, int(counter) << 32 & MASK64
-    sums, totals = (torch.empty(shape, dtype=torch.float64, device="cpu") for shape in (rows * tree_size(size), rows))
+    sums = torch.empty(rows * tree_size(size), dtype=torch.float64, device="cpu")
+    totals = sums.new_empty(rows) if totals is None else totals  # a bad row's is set to 0
     drawn = torch.empty(rows, count if replacement else 1, dtype=torch.int64, device="cpu")
     _build_kernel(buffer(sums), buffer(totals), buffer(weights), size)
     _row_draws_kernel(buffer(drawn), buffer(sums), buffer(weights), size, drawn.shape[1], key, epoch)
-    return race_rows(weights, drawn, totals, count, race_key, epoch) if drawn.shape[1] < count else drawn, totals
+    if drawn.shape[1] < count:
+        drawn = race_rows(weights, drawn, totals, count, race_key, epoch)
+    return drawn, bool(totals.view(torch.int64).numpy().all())
 
 
 @helper

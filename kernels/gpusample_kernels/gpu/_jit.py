@@ -1,13 +1,16 @@
 """Declares and launches Triton kernels."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 
-_compiled: dict[tuple[Any, ...], Any] = {}
+# A multiply and an add are never fused: that would change bits. `debug` keeps assertions, and arithmetic may wrap.
+OPTIONS = {"enable_fp_fusion": False, "debug": True, "sanitize_overflow": False}
+
+_launchers: dict[Hashable, tuple[Any, Any, Any]] = {}  # each compiled variant's launcher, function and metadata
 
 
 def kernel(function: Callable[..., None]) -> Any:
@@ -23,27 +26,31 @@ def kernel(function: Callable[..., None]) -> Any:
     return jitted
 
 
-def launch(function: Any, programs: int, *arguments: Any, num_warps: int = 4) -> None:
+def launch(function: Any, programs: int, *arguments: Any, num_warps: int = 4, variant: Hashable = None) -> None:
     """Run on the current stream of the first argument's device.
 
-    After a variant's first launch this calls the compiled kernel itself, which spares Triton a look at every argument.
-    A multiply and an add are never fused: that would change bits.
+    Triton compiles a variant of a kernel for each dtype and alignment of its tensors, and each value of its constants.
+    After a variant's first launch, this goes straight to its launcher, which spares Triton a look at every argument.
+    A kernel that takes tuples must say what fixes its `variant`.
     """
     if not programs:
         return
-    device = arguments[0].get_device()
+    device = arguments[0].get_device()  # -1 for the CPU, in a test of the kernels
     if device >= 0 and device != torch.cuda.current_device():
         with torch.cuda.device(device):
-            return launch(function, programs, *arguments, num_warps=num_warps)
-    first, last = function.scalar_places
-    variant = function.fn, device, num_warps, arguments[last:]
-    for tensor in arguments[:first]:
-        variant += (None,) if tensor is None else (tensor.dtype, tensor.data_ptr() % 16 == 0)
-    if (compiled := _compiled.get(variant)) is not None:
-        return compiled[programs, 1, 1](*arguments)
-    compiled = function[programs,](*arguments, num_warps=num_warps, enable_fp_fusion=False)  # None in the interpreter
-    if not torch.version.hip:  # there, a variant also depends on the tensors' sizes
-        _compiled[variant] = compiled
+            return launch(function, programs, *arguments, num_warps=num_warps, variant=variant)
+    if variant is None:
+        pointers, constants = function.scalar_places
+        variant = arguments[constants:]
+        for tensor in arguments[:pointers]:
+            variant += (None,) if tensor is None else (tensor.dtype, tensor.data_ptr() % 16 == 0)
+    if found := _launchers.get(key := (function.fn, device, num_warps, variant)):
+        run, handle, metadata = found
+        stream = torch._C._cuda_getCurrentRawStream(device) if device >= 0 else 0
+        return run(programs, 1, 1, stream, handle, metadata, None, None, None, *arguments)  # Triton 3.4 to 3.9
+    compiled = function[programs,](*arguments, num_warps=num_warps, **OPTIONS)  # None in the interpreter
+    if compiled is not None and not torch.version.hip:  # on ROCm, a variant also depends on the tensors' sizes
+        _launchers[key] = compiled.run, compiled.function, compiled.packed_metadata
 
 
 def counter_parts(counter: int | torch.Tensor) -> tuple[torch.Tensor | None, int]:

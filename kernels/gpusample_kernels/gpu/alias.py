@@ -1,16 +1,21 @@
-"""The integer alias table: building it in parallel, drawing from it, and drawing a few without it. Nothing waits.
+"""The integer alias table: building it in parallel, drawing from it, and drawing a few without it.
 
 An item's surplus is its units less a bucket's. A negative one is a deficit and a positive one an excess. The format's
 sweep hands the excesses to the deficits in order, so any bucket can be found by searching their running sums. The table
 needs those sums at every item. A few draws keep them at every `GROUP`-th, and work out the items in between.
+
+The running sums are kept in two parts, so that no pass must add up the whole: the sum before each stretch of the
+weights, and the sum from a stretch's start to each group. All that the passes find lies in one tensor, their `state`.
 """
+
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 
 from .. import spec
-from ..spec import Counter, Span, Verdict
+from ..spec import FEW_DRAWS, FEW_WEIGHTS, Counter, Span
 from ._jit import (
     bit_length,
     blocks,
@@ -27,7 +32,8 @@ from ._jit import (
     u64,
 )
 from .bits import locate, philox, search
-from .weights import is_bad, load_bits, report, split_float
+from .verdicts import Verdict, reject
+from .weights import BAD_WEIGHTS, is_bad, load_bits, report, split_float
 
 BUCKET = tl.constexpr(spec.BUCKET)
 
@@ -37,9 +43,10 @@ TILE = tl.constexpr(512)
 LEAST_STRETCH = 4096
 GROUP = 16
 
-# What a program reports to the next pass, and what is then known of all the weights.
-PART_LARGEST, PART_LOW, PART_HIGH, PART_GIVEN, PART_DRAWABLE, PART_LUCKY = map(tl.constexpr, range(6))
-LEFT, TOP, SCALE, SHIFT, CUT, LUCKY, BONUS = (tl.constexpr(6 * PROGRAMS.value + i) for i in range(7))
+# The state has a row for each thing that programs report, then what is known of all the weights, then the groups' sums.
+PART_LARGEST, PART_LOW, PART_HIGH, PART_GIVEN, PART_DRAWABLE, PART_LUCKY, PART_SUMS = map(tl.constexpr, range(7))
+LEFT, TOP, SCALE, SHIFT, CUT, LUCKY, BONUS, FINISHED, SUMS = (tl.constexpr(8 * PROGRAMS.value + i) for i in range(9))
+DEFICITS, EXCESSES = tl.constexpr(0), tl.constexpr(1)  # the two kinds of running sums
 
 
 @triton.jit
@@ -59,15 +66,22 @@ def _tile(weights_ptr: tl.tensor, first: tl.tensor, end: tl.tensor, offsets: tl.
 
 
 @triton.jit
-def _parts(state_ptr: tl.tensor, row: tl.constexpr, programs: tl.tensor) -> tl.tensor:
-    """The reports of the first so many programs, and zeros."""
-    numbers = tl.arange(0, PROGRAMS)
-    return u64(tl.load(state_ptr + row * tl.num_programs(0) + numbers, numbers < programs, 0))
+def _parts(state_ptr: tl.tensor, row: tl.constexpr) -> tl.tensor:
+    """A row of reports, and zeros. Programs of this same launch may have written them."""
+    numbers, programs = tl.arange(0, PROGRAMS), tl.num_programs(0)
+    return u64(tl.load(state_ptr + row * programs + numbers, numbers < programs, 0, volatile=True))
+
+
+@triton.jit
+def _finishes_last(state_ptr: tl.tensor) -> tl.tensor:
+    """True in one program, once all have made their reports."""
+    tl.debug_barrier()
+    return (tl.atomic_add(state_ptr + FINISHED, 1) + 1) % tl.num_programs(0) == 0
 
 
 @triton.jit
 def _largest(state_ptr: tl.tensor, weights_ptr: tl.tensor) -> tl.tensor:
-    largest = tl.max(_parts(state_ptr, PART_LARGEST, tl.num_programs(0)))
+    largest = tl.max(_parts(state_ptr, PART_LARGEST))
     return largest.to(tl.uint64 if weights_ptr.dtype.element_ty == tl.float64 else tl.uint32)
 
 
@@ -87,8 +101,9 @@ def _fixed(bits: tl.tensor, left: tl.tensor, top: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _scaling(count: tl.tensor, high: tl.tensor, low: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """As `spec.scaling` for a total of high * 2^64 + low, by long division."""
+def _scaling(count: tl.tensor, low: tl.tensor, halves: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """As `spec.scaling`, by long division. `low` is the total modulo 2^64, and `halves` that of the upper 32 bits."""
+    high = (halves + ((low - (halves << 32)) >> 32)) >> 32
     too_large, scale = (high == 0) & (count << 32 >= low), count * 0
     zeros = (32 + bit_length(high)).to(tl.int32) - bit_length(count).to(tl.int32) - 1
     steps = tl.minimum(tl.maximum(zeros, 0), 31)  # so many give zeros, and are skipped
@@ -106,6 +121,12 @@ def _scaling(count: tl.tensor, high: tl.tensor, low: tl.tensor) -> tuple[tl.tens
 def _units(bits: tl.tensor, scaling: tl.tuple) -> tl.tensor:
     left, top, scale, shift = scaling
     return (tl.umulhi(_fixed(bits, left, top), scale) >> shift).to(tl.int64)
+
+
+@triton.jit
+def _store_scaling(state_ptr: tl.tensor, scaling: tl.tuple) -> None:
+    for i in tl.static_range(4):
+        tl.store(state_ptr + LEFT + i, u64(scaling[i]))
 
 
 @triton.jit
@@ -130,6 +151,9 @@ def _largest_kernel(state_ptr: tl.tensor, weights_ptr: tl.tensor, count: tl.uint
         first += TILE
         largest = tl.maximum(largest, _tile(weights_ptr, first, end, tl.arange(0, TILE)))
     report(state_ptr, PART_LARGEST, tl.max(largest))
+    if tl.program_id(0) == 0:
+        tl.store(state_ptr + FINISHED, 0)
+        tl.store(state_ptr + CUT, 0)
 
 
 @kernel
@@ -142,22 +166,16 @@ def _total_kernel(state_ptr: tl.tensor, weights_ptr: tl.tensor, count: tl.uint64
         low, high, first = low + fixed, high + (fixed >> 32), first + TILE
     report(state_ptr, PART_LOW, tl.sum(low))  # modulo 2^64
     report(state_ptr, PART_HIGH, tl.sum(high))
+    if _finishes_last(state_ptr):
+        scale, shift = _scaling(u64(count), tl.sum(_parts(state_ptr, PART_LOW)), tl.sum(_parts(state_ptr, PART_HIGH)))
+        _store_scaling(state_ptr, (left, top, scale, shift))
 
 
 @kernel
 def _units_kernel(state_ptr: tl.tensor, weights_ptr: tl.tensor, count: tl.uint64, stretch: tl.uint64) -> None:
     first, end = _stretch(count, stretch)
-    largest = _largest(state_ptr, weights_ptr)
-    programs = tl.num_programs(0)
-    low, high = tl.sum(_parts(state_ptr, PART_LOW, programs)), tl.sum(_parts(state_ptr, PART_HIGH, programs))
-    left, top = _alignment(largest)
-    scale, shift = _scaling(u64(count), (high + ((low - (high << 32)) >> 32)) >> 32, low)
-    scaling = left, top, scale, shift
-    if tl.program_id(0) == 0:
-        for i in tl.static_range(4):
-            tl.store(state_ptr + LEFT + i, u64(scaling[i]))
-        tl.store(state_ptr + CUT, 0)
-    most, given = _units(largest, scaling), tl.zeros([TILE], tl.int64)
+    scaling = _stored_scaling(state_ptr)
+    most, given = _units(_largest(state_ptr, weights_ptr), scaling), tl.zeros([TILE], tl.int64)
     drawable, lucky = tl.zeros([TILE], tl.int32), tl.zeros([TILE], tl.uint32)
     while first < end:
         units = _units(_tile(weights_ptr, first, end, tl.arange(0, TILE)), scaling)
@@ -169,19 +187,24 @@ def _units_kernel(state_ptr: tl.tensor, weights_ptr: tl.tensor, count: tl.uint64
     report(state_ptr, PART_LUCKY, tl.max(tl.where(lucky > 0, lucky - u32(tl.arange(0, TILE)), 0)))  # from the end
 
 
+@triton.jit
+def _store_sums(sums_ptr: tl.tensor, before: tl.tensor, values: tl.tensor) -> tl.tensor:
+    """Write the running sum at the start of each value, and give the one after them all."""
+    tl.store(sums_ptr + tl.arange(0, values.shape[0]), before + tl.cumsum(values) - values)
+    return before + tl.sum(values)
+
+
 @kernel
 def _sums_kernel(
-    state_ptr: tl.tensor, weights_ptr: tl.tensor, sums_ptr: tl.tensor, verdict_ptr: tl.tensor,
-    count: tl.uint64, stretch: tl.uint64, groups: tl.uint64, GROUP: tl.constexpr,
+    state_ptr: tl.tensor, weights_ptr: tl.tensor, word_ptr: tl.tensor, waits: tl.uint64, count: tl.uint64,
+    stretch: tl.uint64, GROUP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Write a zero, then each group's deficit, then each group's excess."""
     first, end = _stretch(count, stretch)
-    scaling = _stored_scaling(state_ptr)
-    programs = tl.num_programs(0)
-    missing = ((u64(count) << 32) - tl.sum(_parts(state_ptr, PART_GIVEN, programs))).to(tl.int64)
-    drawable = u32(_parts(state_ptr, PART_DRAWABLE, programs))
+    scaling, programs = _stored_scaling(state_ptr), tl.num_programs(0)
+    missing = ((u64(count) << 32) - tl.sum(_parts(state_ptr, PART_GIVEN))).to(tl.int64)
+    drawable = u32(_parts(state_ptr, PART_DRAWABLE))
     bonus = tl.maximum(missing - tl.sum(drawable).to(tl.int64), 0)
-    lucky = u32(count) - tl.max(u32(_parts(state_ptr, PART_LUCKY, programs)))
+    lucky = u32(count) - tl.max(u32(_parts(state_ptr, PART_LUCKY)))
     left = missing - bonus - tl.sum(tl.where(tl.arange(0, PROGRAMS) < tl.program_id(0), drawable, 0)).to(tl.int64)
     cut = tl.where(left > 0, end, first)
     if (left > 0) & (left <= tl.load(state_ptr + PART_DRAWABLE * programs + tl.program_id(0))):  # the gifts end here
@@ -191,34 +214,38 @@ def _sums_kernel(
             cut += tl.sum((tl.cumsum(taking) - taking < left).to(tl.int32))
             left -= tl.sum(taking)
         tl.store(state_ptr + CUT, cut)
-    if tl.program_id(0) == 0:
-        largest = _largest(state_ptr, weights_ptr)
-        tl.store(verdict_ptr, (largest != 0) & ~is_bad(largest) & (missing >= 0))
-        tl.store(state_ptr + LUCKY, lucky)
-        tl.store(state_ptr + BONUS, bonus)
-        tl.store(sums_ptr, 0)
-    numbers = tl.arange(0, TILE // GROUP)
-    while first < end:
-        offsets = numbers[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
+    deficit, excess = tl.zeros([], tl.int64), tl.zeros([], tl.int64)
+    excesses_ptr = state_ptr + SUMS + programs * (stretch.to(tl.int64) // GROUP)
+    offsets = tl.arange(0, TILE // GROUP)[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
+    while first < (tl.program_id(0) + 1) * stretch.to(tl.int64):  # past `end` too, so that all stretches are alike
         bits = _tile(weights_ptr, first, end, offsets)
         surplus = _surplus(bits, u32(first) + u32(offsets), count, scaling, (cut, lucky, bonus))
-        excess, deficits_ptr = tl.sum(tl.maximum(surplus, 0), 1), sums_ptr + 1 + first // GROUP + numbers
-        tl.store(deficits_ptr, excess - tl.sum(surplus, 1), first + numbers * GROUP < end)
-        tl.store(deficits_ptr + groups.to(tl.int64), excess, first + numbers * GROUP < end)
+        excesses = tl.sum(tl.maximum(surplus, 0), 1)
+        deficit = _store_sums(state_ptr + SUMS + first // GROUP, deficit, excesses - tl.sum(surplus, 1))
+        excess = _store_sums(excesses_ptr + first // GROUP, excess, excesses)
         first += TILE
+    report(state_ptr, PART_SUMS + DEFICITS, deficit)
+    report(state_ptr, PART_SUMS + EXCESSES, excess)
+    if _finishes_last(state_ptr):
+        numbers, largest = tl.arange(0, PROGRAMS), _largest(state_ptr, weights_ptr)
+        for row in tl.static_range(PART_SUMS, PART_SUMS + 2):
+            totals = _parts(state_ptr, row).to(tl.int64)
+            tl.store(state_ptr + row * programs + numbers, tl.cumsum(totals) - totals, numbers < programs)
+        tl.store(state_ptr + LUCKY, lucky)
+        tl.store(state_ptr + BONUS, bonus)
+        reject((word_ptr, waits), (largest == 0) | is_bad(largest) | (missing < 0), BAD_WEIGHTS)
 
 
-def _running_sums(weights: torch.Tensor, group: int) -> tuple[tuple[torch.Tensor, ...], int, Verdict]:
-    """The tensors that `_bucket` reads, and the number of groups. The excesses' sums carry on from the deficits'."""
+def _running_sums(weights: torch.Tensor, group: int, verdict: Verdict) -> tuple[Any, ...]:
+    """What `_bucket` reads: the state, the weights, their number, the stretches, and the groups in each."""
     count = weights.shape[0]
-    stretch, groups = max(LEAST_STRETCH, blocks(count, PROGRAMS.value * TILE.value) * TILE.value), -(-count // group)
-    state = weights.new_empty(BONUS.value + 1, dtype=torch.int64)
-    sums = state.new_empty(2 * groups + 1)
-    verdict, programs = weights.new_empty((), dtype=torch.bool), -(-count // stretch)
+    stretch = max(LEAST_STRETCH, blocks(count, PROGRAMS.value * TILE.value) * TILE.value)
+    programs, groups = blocks(count, stretch), stretch // group
+    state = weights.new_empty(SUMS.value + 2 * programs * groups, dtype=torch.int64)
     for function in (_largest_kernel, _total_kernel, _units_kernel):
         launch(function, programs, state, weights, count, stretch, num_warps=2)
-    launch(_sums_kernel, programs, state, weights, sums, verdict, count, stretch, groups, group, num_warps=2)
-    return (state, weights, sums.cumsum_(0)), groups, verdict
+    launch(_sums_kernel, programs, state, weights, verdict.word, verdict.waits, count, stretch, group, num_warps=2)
+    return state, weights, count, programs, groups
 
 
 @triton.jit
@@ -229,57 +256,73 @@ def _surplus_of(items: tl.tensor, end: tl.tensor, known: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
+def _sums_of(state_ptr: tl.tensor, shape: tl.tuple, kind: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Where one kind's running sums are: those before each stretch, and those within them."""
+    stretches, groups = shape[1].to(tl.int64), shape[2].to(tl.int64)
+    return state_ptr + (PART_SUMS + kind) * stretches, state_ptr + SUMS + kind * stretches * groups
+
+
+@triton.jit
+def _row_number(row_ptr: tl.tensor, table_ptr: tl.tensor) -> tl.tensor:
+    return u32((row_ptr.to(tl.int64) - table_ptr.to(tl.int64)) >> 3)
+
+
+@triton.jit
 def _first_above(
-    sums_ptr: tl.tensor, SIGN: tl.constexpr, target: tl.tensor, count: tl.tensor, groups: tl.tensor, known: tl.tuple,
-    GROUP: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """The first item whose running excess, or with a SIGN of -1 deficit, exceeds `target`; and that sum."""
-    group_ptr = search(sums_ptr, 1, groups, target)
-    running, first = column(group_ptr, 0), u32((group_ptr.to(tl.int64) - sums_ptr.to(tl.int64)) >> 3) * GROUP
+    state_ptr: tl.tensor, shape: tl.tuple, KIND: tl.constexpr, target: tl.tensor, known: tl.tuple, GROUP: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The first item whose running deficit, or excess, exceeds `target`; and that sum."""
+    count, stretches, groups = shape
+    outer_ptr, inner_ptr = _sums_of(state_ptr, shape, KIND)
+    stretch_ptr = search(outer_ptr, 1, stretches, target)
+    running, start = column(stretch_ptr, 0), _row_number(stretch_ptr, outer_ptr) * u32(groups)
+    group_ptr = search(row_of(inner_ptr, start, 1), 1, groups, target - running)
+    running, first = running + column(group_ptr, 0), _row_number(group_ptr, inner_ptr) * GROUP
     item = first
     for i in range(GROUP):
-        running += tl.where(running <= target, u64(tl.maximum(SIGN * _surplus_of(first + i, count, known), 0)), 0)
+        surplus = _surplus_of(first + i, count, known)
+        running += tl.where(running <= target, u64(tl.maximum(surplus if KIND == EXCESSES else -surplus, 0)), 0)
         item += u32(running <= target)
     return tl.minimum(item, u32(count) - 1), running
 
 
 @triton.jit
 def _bucket(
-    items: tl.tensor, state_ptr: tl.tensor, weights_ptr: tl.tensor, sums_ptr: tl.tensor, count: tl.tensor,
-    groups: tl.tensor, GROUP: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """The table's entries for these items."""
+    items: tl.tensor, state_ptr: tl.tensor, weights_ptr: tl.tensor, shape: tl.tuple, GROUP: tl.constexpr
+) -> tl.tensor:
+    """The table's entries for these items. `shape` is the number of items, of stretches, and of groups in each."""
     gifts = column(state_ptr, CUT), column(state_ptr, LUCKY), tl.load(state_ptr + BONUS)
     known = weights_ptr, _stored_scaling(state_ptr), gifts
-    excesses_ptr, surplus = row_of(sums_ptr, groups, 1), _surplus_of(items, count, known)
-    heavy, total = surplus > 0, column(excesses_ptr, 0)
+    surplus, group = _surplus_of(items, shape[0], known), items // GROUP
+    heavy = surplus > 0
     # A light item is filled from where the deficits before it end. A heavy one is, from where its own excess ends.
-    place = column(row_of(sums_ptr, u64(items // GROUP) + tl.where(heavy, u64(groups), 0), 1), 0)
-    place += tl.where(heavy, u64(surplus) - total, 0)
+    outer_ptr, inner_ptr = _sums_of(state_ptr, shape, tl.where(heavy, EXCESSES, DEFICITS))
+    place = column(row_of(outer_ptr, group // u32(shape[2]), 1), 0) + column(row_of(inner_ptr, group, 1), 0)
+    place += u64(tl.maximum(surplus, 0))
     for i in range(GROUP - 1):
-        earlier = _surplus_of(items // GROUP * GROUP + i, items, known)
+        earlier = _surplus_of(group * GROUP + i, items, known)
         place += u64(tl.maximum(tl.where(heavy, earlier, -earlier), 0))
-    overdraft = _first_above(sums_ptr, -1, place - 1, count, groups, known, GROUP)[1] - place
+    overdraft = _first_above(state_ptr, shape, DEFICITS, place - 1, known, GROUP)[1] - place
     short = tl.where(heavy, overdraft, u64(-surplus))
-    alias = _first_above(excesses_ptr, 1, total + place, count, groups, known, GROUP)[0]
+    alias = _first_above(state_ptr, shape, EXCESSES, place, known, GROUP)[0]
     return tl.where(short > 0, (u64(alias) << 32) | u64(u32(0 - short)), u64(items) << 32)
 
 
 @kernel
 def _table_kernel(
-    table_ptr: tl.tensor, state_ptr: tl.tensor, weights_ptr: tl.tensor, sums_ptr: tl.tensor, count: tl.uint64,
-    BLOCK: tl.constexpr,
+    table_ptr: tl.tensor, state_ptr: tl.tensor, weights_ptr: tl.tensor, count: tl.uint64, stretches: tl.uint64,
+    groups: tl.uint64, GROUP: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     first, mine = share(count, BLOCK)
-    entries = _bucket(u32(first + lanes(mine, BLOCK)), state_ptr, weights_ptr, sums_ptr, count, count, 1)
+    entries = _bucket(u32(first + lanes(mine, BLOCK)), state_ptr, weights_ptr, (count, stretches, groups), GROUP)
     store(table_ptr, first, mine, entries, BLOCK)
 
 
-def alias_table(weights: torch.Tensor) -> tuple[torch.Tensor, Verdict]:
+def alias_table(weights: torch.Tensor, waits: bool = True) -> tuple[torch.Tensor, bool]:
     """For each bucket, alias * 2^32 + the units that its own item keeps."""
-    (known, count, verdict), table = _running_sums(weights, 1), torch.empty_like(weights, dtype=torch.int64)
-    launch(_table_kernel, blocks(count, 512), table, *known, count, 512)
-    return table, verdict
+    verdict = Verdict(table := torch.empty_like(weights, dtype=torch.int64), waits)
+    launch(_table_kernel, blocks(weights.shape[0], 512), table, *_running_sums(weights, 1, verdict), 1, 512)
+    return table, verdict.good()
 
 
 @triton.jit
@@ -289,23 +332,66 @@ def choose(bucket: tl.tensor, entry: tl.tensor, coin: tl.tensor) -> tl.tensor:
 
 @kernel
 def _few_kernel(
-    out_ptr: tl.tensor, state_ptr: tl.tensor, weights_ptr: tl.tensor, sums_ptr: tl.tensor, counter_ptr: tl.tensor,
-    counter: tl.uint64, count: tl.uint64, buckets: tl.uint64, groups: tl.uint64, key: tl.uint64,
+    out_ptr: tl.tensor, counter_ptr: tl.tensor, state_ptr: tl.tensor, weights_ptr: tl.tensor,
+    size: tl.uint64, stretches: tl.uint64, groups: tl.uint64, counter: tl.uint64, count: tl.uint64, key: tl.uint64,
     GROUP: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     first, mine = share(count, BLOCK)
     bits, coin = philox(u64(key), first + lanes(mine, BLOCK), read_counter(counter_ptr, counter))
-    bucket = tl.umulhi(bits, u64(buckets))
-    entry = _bucket(u32(bucket), state_ptr, weights_ptr, sums_ptr, buckets, groups, GROUP)
+    bucket = tl.umulhi(bits, u64(size))
+    entry = _bucket(u32(bucket), state_ptr, weights_ptr, (size, stretches, groups), GROUP)
     store(out_ptr, first, mine, choose(bucket, entry, coin), BLOCK)
 
 
-def few_draws(weights: torch.Tensor, count: int, key: int, counter: Counter) -> tuple[torch.Tensor, Verdict]:
+@kernel
+def _short_kernel(
+    out_ptr: tl.tensor, word_ptr: tl.tensor, state_ptr: tl.tensor, weights_ptr: tl.tensor, counter_ptr: tl.tensor,
+    counter: tl.uint64, waits: tl.uint64, size: tl.uint64, count: tl.uint64, key: tl.uint64,
+    SIZE: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """Every pass and then the draws, for one stretch that fits in registers. All programs write the same state."""
+    items, one = tl.arange(0, SIZE), tl.full([], 1, tl.uint64)
+    bits = load_bits(weights_ptr + items, items < size.to(tl.int32))
+    largest = tl.max(bits)
+    reject((word_ptr, waits), (largest == 0) | is_bad(largest), BAD_WEIGHTS)
+    left, top = _alignment(largest)
+    fixed = _fixed(bits, left, top)
+    scale, shift = _scaling(u64(size), tl.sum(fixed), tl.sum(fixed >> 32))
+    scaling = left, top, scale, shift
+    units = _units(bits, scaling)
+    missing, taking = (size.to(tl.int64) << 32) - tl.sum(units), (units > 0).to(tl.int32)
+    gifts = (
+        tl.sum((tl.cumsum(taking) - taking < missing).to(tl.int32)),
+        tl.min(tl.where(units == _units(largest, scaling), items, SIZE)),
+        tl.maximum(missing - tl.sum(taking), 0),
+    )
+    surplus = _surplus(bits, u32(items), size, scaling, gifts)
+    _store_scaling(state_ptr, scaling)
+    for i in tl.static_range(3):
+        tl.store(state_ptr + CUT + i, gifts[i])
+    tl.store(state_ptr + PART_SUMS + tl.arange(0, 2), 0)
+    _store_sums(state_ptr + SUMS, 0, tl.maximum(-surplus, 0))
+    _store_sums(state_ptr + SUMS + SIZE, 0, tl.maximum(surplus, 0))
+    tl.debug_barrier()
+    _few_kernel(out_ptr, counter_ptr, state_ptr, weights_ptr, size, one, one * SIZE, counter, count, key, 1, BLOCK)
+
+
+def few_draws(
+    weights: torch.Tensor, count: int, key: int, counter: Counter, waits: bool = True
+) -> tuple[torch.Tensor, bool]:
     """The first `count` draws of epoch `counter` that the weights' table would give."""
-    (known, groups, verdict), out = _running_sums(weights, GROUP), weights.new_empty(count, dtype=torch.int64)
-    arguments = *counter_parts(counter), count, weights.shape[0], groups, key, GROUP, 32
-    launch(_few_kernel, blocks(count, 32), out, *known, *arguments, num_warps=1)
-    return out, verdict
+    verdict = Verdict(out := weights.new_empty(count, dtype=torch.int64), waits)
+    size, (counter_ptr, counter) = weights.shape[0], counter_parts(counter)
+    if size <= FEW_WEIGHTS and count <= FEW_DRAWS:
+        room = 1024 if size <= 1024 else FEW_WEIGHTS
+        tensors = out, verdict.word, out.new_empty(SUMS.value + 2 * room), weights, counter_ptr
+        launch(
+            _short_kernel, -(-count // 256), *tensors, counter, verdict.waits, size, count, key, room, 256, num_warps=8
+        )
+    else:
+        known = _running_sums(weights, GROUP, verdict)
+        launch(_few_kernel, blocks(count, 32), out, counter_ptr, *known, counter, count, key, GROUP, 32, num_warps=1)
+    return out, verdict.good()
 
 
 @kernel

@@ -3,25 +3,31 @@
 import torch
 import triton.language as tl
 
+from .. import spec
 from ..spec import MASK64, Counter, Network, Slice, Span, round_keys
-from ._jit import as_stored, blocks, kernel, lanes, launch, read_counter, share, store, u32, u64
+from ._jit import as_stored, blocks, kernel, lanes, launch, share, store, u32, u64
 from .bits import divide, locate, word
 from .feistel import permute
 
-# Chosen by instruction counts and spills, not on a GPU. `block` gives a thread 16 indices, to spread the cost of its
-# arguments. The others get 4: at 8, `strided` spills.
+# `block` gives a thread 16 indices, to spread the cost of its arguments. The others get 4: at 8, `strided` spills.
 BLOCK = 512
+
+# From so many indices on, `block` has programs enough for two warps in each. On an H100, a trial kernel wrote 10^9 in
+# 2,604 µs with 1,024 for two warps, in 2,638 with 512 for one, and in 2,761 with 1,024 for four.
+BULK = 2**23
 
 
 @kernel
 def _block_kernel(
-    out_ptr: tl.tensor, counter_ptr: tl.tensor, counter: tl.uint64, count: tl.uint64, start: tl.uint64, step: tl.uint64,
+    out_ptr: tl.tensor, counter_ptr: tl.tensor, tweak: tl.uint64, count: tl.uint64, start: tl.uint64, step: tl.uint64,
     size: tl.uint64, key: tl.uint64, low_bits: tl.uint64, rows: tl.uint64, pairs: tl.uint64,
     k0: tl.uint64, k1: tl.uint64, k2: tl.uint64, k3: tl.uint64, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     first, mine = share(count, BLOCK)
     offsets = as_stored(out_ptr, BLOCK)
-    net, tweak = (size, key, low_bits, rows, pairs, k0, k1, k2, k3), word(u64(key), read_counter(counter_ptr, counter))
+    net, tweak = (size, key, low_bits, rows, pairs, k0, k1, k2, k3), u64(tweak)
+    if counter_ptr is not None:
+        tweak = word(u64(key), u64(tl.load(counter_ptr)))
     place = u64(start) + first * u64(step)
     if (u64(size) >> 31 == 0) & (mine == BLOCK):
         store(out_ptr, first, mine, permute(u32(place) + u32(offsets) * u32(step), net, tweak), BLOCK)
@@ -32,9 +38,10 @@ def _block_kernel(
 
 def block(out: torch.Tensor, net: Network, counter: Counter, start: int, step: int) -> None:
     """out[i] = the index at position start + i * step of pass `counter`. `step` may be negative."""
-    count, parts = out.shape[0], (None, counter) if type(counter) is int else (counter, 0)  # as `counter_parts`
-    arguments = count, start, step & MASK64, *net, *round_keys(net.key), BLOCK
-    launch(_block_kernel, -(-count // BLOCK), out, *parts, *arguments, num_warps=1)
+    count, parts = out.shape[0], (None, spec.word(net.key, counter)) if type(counter) is int else (counter, 0)
+    warps = 1 if count < BULK else 2
+    arguments = count, start, step & MASK64, *net, *round_keys(net.key), warps * BLOCK
+    launch(_block_kernel, -(-count // (warps * BLOCK)), out, *parts, *arguments, num_warps=warps)
 
 
 @kernel

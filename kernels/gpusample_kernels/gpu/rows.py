@@ -5,10 +5,16 @@ import triton
 import triton.language as tl
 
 from .. import spec
-from ..spec import Counter, Network, Verdict, round_keys
+from ..spec import Counter, Network, round_keys
 from ._jit import as_stored, blocks, counter_parts, kernel, lanes, launch, read_counter, share, store, u32, u64
 from .bits import word
 from .feistel import network, permute
+from .verdicts import Verdict, reject
+
+BAD_SIZE = tl.constexpr(
+    "gpusample.randperm got an n that is negative, or too large for the dtype. Call it outside any CUDA graph and "
+    "without non_blocking=True to learn which"
+)
 
 BLOCK = 256  # for one warp
 PIECE = tl.constexpr(1024)  # the columns of a row that one program moves
@@ -57,7 +63,7 @@ def shuffle_rows(out: torch.Tensor, rows: torch.Tensor, net: Network, start: int
 
 
 @triton.jit
-def _cells(first: tl.tensor, mine: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def cells(first: tl.tensor, mine: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The row and column of a matrix's elements from `first` on. Only the first takes a 64-bit division."""
     row, column = first // width, first % width
     # Counted from the end of the first row, a program's elements are small numbers however wide a row is.
@@ -80,7 +86,7 @@ def _rows_kernel(
         x = permute(column + u64(as_stored(out_ptr, BLOCK)), net, word(u64(key), epoch + row))
         store(out_ptr, first, mine, x, BLOCK)
     else:
-        own_rows, columns = _cells(u64(start) + first, mine, u64(width), BLOCK)
+        own_rows, columns = cells(u64(start) + first, mine, u64(width), BLOCK)
         store(out_ptr, first, mine, permute(columns, net, word(u64(key), epoch + own_rows)), BLOCK)
 
 
@@ -92,29 +98,24 @@ def row_permutations(out: torch.Tensor, net: Network, counter: Counter, start: i
 
 @kernel
 def _sized_kernel(
-    out_ptr: tl.tensor, verdict_ptr: tl.tensor, sizes_ptr: tl.tensor, counter_ptr: tl.tensor, counter: tl.uint64,
-    rows: tl.uint64, width: tl.uint64, most: tl.uint64, key: tl.uint64, BLOCK: tl.constexpr,
+    out_ptr: tl.tensor, word_ptr: tl.tensor, sizes_ptr: tl.tensor, counter_ptr: tl.tensor, counter: tl.uint64,
+    waits: tl.uint64, rows: tl.uint64, width: tl.uint64, most: tl.uint64, key: tl.uint64, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    if tl.program_id(0) == 0:  # it alone looks at every size, so the verdict needs no launch to prepare or finish it
-        done, largest = tl.zeros([], tl.int64), tl.zeros([8 * BLOCK], tl.uint64)
-        while done < rows.to(tl.int64):
-            places = done + tl.arange(0, 8 * BLOCK)
-            largest = tl.maximum(largest, u64(tl.load(sizes_ptr + places, places < rows.to(tl.int64), 0)))
-            done += 8 * BLOCK
-        tl.store(verdict_ptr, tl.max(largest) <= u64(most))
     first, mine = share(u64(rows) * u64(width), BLOCK)
-    row, column = _cells(first, mine, u64(width), BLOCK)
-    size = tl.minimum(u64(tl.load(sizes_ptr + row.to(tl.int64))), u64(most))
+    row, column = cells(first, mine, u64(width), BLOCK)
+    size = u64(tl.load(sizes_ptr + row.to(tl.int64)))
+    reject((word_ptr, waits), tl.max((size > u64(most)).to(tl.int32)) > 0, BAD_SIZE)
+    size = tl.minimum(size, u64(most))
     tweak = word(word(u64(key), (read_counter(counter_ptr, counter) << 32) + row), size)
     x = permute(tl.where(column < size, column, 0), network(tl.maximum(size, 1), key), tweak)
     store(out_ptr, first, mine, tl.where(column < size, x.to(tl.int64), -1), BLOCK)
 
 
 def sized_permutations(
-    sizes: torch.Tensor, width: int, most: int, key: int, counter: Counter
-) -> tuple[torch.Tensor, Verdict]:
+    sizes: torch.Tensor, width: int, most: int, key: int, counter: Counter, waits: bool = True
+) -> tuple[torch.Tensor, bool]:
     """For each size, the first `width` indices of a permutation, and then -1. A size above `most` is bad."""
-    out, verdict = sizes.new_empty(len(sizes), width, dtype=torch.int64), sizes.new_empty((), dtype=torch.bool)
-    arguments = *counter_parts(counter), len(sizes), width, most, key, 64
-    launch(_sized_kernel, blocks(out.numel(), 64), out, verdict, sizes, *arguments, num_warps=1)
-    return out, verdict
+    verdict = Verdict(out := sizes.new_empty(rows := sizes.shape[0], width), waits)
+    arguments = *counter_parts(counter), verdict.waits, rows, width, most, key, 64
+    launch(_sized_kernel, blocks(rows * width, 64), out, verdict.word, sizes, *arguments, num_warps=1)
+    return out, verdict.good()

@@ -4,6 +4,7 @@ A row's tree leaves out the lowest level of sums, which is most of its memory. A
 """
 
 import itertools
+from collections.abc import Sequence
 
 import torch
 import triton
@@ -11,17 +12,22 @@ import triton.language as tl
 
 from .. import spec
 from ..spec import Counter, level_sizes
-from ._jit import blocks, counter_parts, kernel, lanes, launch, read_counter, share, share_of_row, u64
+from ._jit import blocks, counter_parts, kernel, lanes, launch, read_counter, share, share_of_row, u32, u64
 from .bits import divide, philox
-from .race import race_rows
-from .weights import load_floats
+from .race import PLACED, place_by_counting, race_rows, write_keys
+from .verdicts import Verdict, reject
+from .weights import BAD_WEIGHTS, load_floats
 
 FANOUT = tl.constexpr(spec.FANOUT)
 FANOUT_BITS = tl.constexpr(spec.FANOUT_BITS)
 NAN = tl.constexpr(spec.NAN)
 
 BLOCK = 128  # one for each thread: the work is a chain of loads
-TILE = 2048  # weights of one row, for one warp
+TILE = tl.constexpr(2048)  # weights of one row, for one warp
+
+# Short rows take one launch, in which a warp builds a row's tree and makes 32 of its draws, or runs its race. That is
+# more work for each row, which costs less than another launch would while there are not too many warps.
+SHORT_ROW, SHORT_RACE, MOST_WARPS = 8192, tl.constexpr(256), 8192
 
 
 @triton.jit
@@ -103,20 +109,22 @@ def _two_levels(weights: tl.tensor) -> tl.tensor:
     return _nan_unless(~(tl.min(weights) < 0), _fold(_fold(weights)))
 
 
-@kernel
-def _tiles_kernel(
-    sums_ptr: tl.tensor, weights_ptr: tl.tensor, width: tl.uint64, size: tl.uint64, TILE: tl.constexpr
-) -> None:
-    """The second level of long rows, from loads in which neighbouring threads have neighbouring weights."""
-    row, first = share_of_row(size, TILE)
-    offsets = tl.arange(0, TILE)
+@triton.jit
+def _sum_tile(level_ptr: tl.tensor, weights_ptr: tl.tensor, row: tl.tensor, first: tl.tensor, size: tl.tensor) -> None:
+    """Part of a row's second level, from loads in which neighbouring threads have neighbouring weights."""
+    offsets, nodes = tl.arange(0, TILE), tl.arange(0, TILE // 64)
     start, left = row * size.to(tl.int64) + first, (size.to(tl.int64) - first).to(tl.int32)
     if (start % 8 == 0) & (left >= TILE):  # loads of 16 bytes
         sums = _two_levels(load_floats(weights_ptr + start // 8 * 8 + offsets, True))
     else:
         sums = _two_levels(load_floats(weights_ptr + start + offsets, offsets < left))
-    nodes = tl.arange(0, TILE // 64)
-    tl.store(sums_ptr + row * width.to(tl.int64) + first // 64 + nodes, sums, 64 * nodes < left)
+    tl.store(level_ptr + first // 64 + nodes, sums, 64 * nodes < left)
+
+
+@kernel
+def _tiles_kernel(sums_ptr: tl.tensor, weights_ptr: tl.tensor, width: tl.uint64, size: tl.uint64) -> None:
+    row, first = share_of_row(size, TILE)
+    _sum_tile(sums_ptr + row * width.to(tl.int64), weights_ptr, row, first, size)
 
 
 @triton.jit
@@ -154,56 +162,103 @@ def descend(
     return node
 
 
-@kernel
-def _row_draws_kernel(
-    out_ptr: tl.tensor, totals_ptr: tl.tensor, sums_ptr: tl.tensor, weights_ptr: tl.tensor, counter_ptr: tl.tensor,
-    counter: tl.uint64, total: tl.uint64, count: tl.uint64, each: tl.uint64, size: tl.uint64, width: tl.uint64,
-    built: tl.uint64, height: tl.uint64, key: tl.uint64, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    """A program makes `each` draws. If the trees are not `built` to their height, it has one row, and finishes that."""
-    level, level_ptr = built.to(tl.int64), sums_ptr + tl.program_id(0).to(tl.int64) * width.to(tl.int64)
+@triton.jit
+def _finish_tree(level_ptr: tl.tensor, size: tl.tensor, height: tl.tensor, BLOCK: tl.constexpr) -> None:
+    """Add up one row's levels above the second."""
+    level = tl.full([], 2, tl.int64)
     while level < height.to(tl.int64):
-        below, node = nodes_at(size.to(tl.int64), level), tl.arange(0, BLOCK).to(tl.int64)
-        done = tl.zeros([], tl.int64)
+        below, done = nodes_at(size.to(tl.int64), level), tl.zeros([], tl.int64)
         while done * FANOUT < below:
-            own = done + node
+            own = done + tl.arange(0, BLOCK)
             tl.store(level_ptr + below + own, value_of(level_ptr, below, own, 1), own * FANOUT < below)
             done += BLOCK
         tl.debug_barrier()
         level, level_ptr = level + 1, level_ptr + below
-    first = u64(tl.program_id(0)) * u64(each)
-    places = first + lanes(tl.minimum(u64(total) - first, u64(each)).to(tl.int32), BLOCK)  # spare lanes store the same
-    rows, number = divide(places, u64(count))
+
+
+@kernel
+def _row_draws_kernel(
+    out_ptr: tl.tensor, word_ptr: tl.tensor, sums_ptr: tl.tensor, keys_ptr: tl.tensor, weights_ptr: tl.tensor,
+    counter_ptr: tl.tensor, counter: tl.uint64, waits: tl.uint64, shared: tl.uint64, drawn: tl.uint64, count: tl.uint64,
+    size: tl.uint64, width: tl.uint64, height: tl.uint64, key: tl.uint64, race_key: tl.uint64, built: tl.uint64,
+    SHORT: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """Each row's tree gives `drawn` of its `count` draws. With `keys_ptr`, its race then gives the rest.
+
+    Unless the trees are `built`, each program has one row, and builds what is missing of its tree: all of it if the
+    row is SHORT. Programs of one row write the same sums. `shared` is the draws that neighbouring programs share.
+    """
+    row, first = share_of_row(shared, BLOCK)
+    level_ptr, epoch = sums_ptr + row * width.to(tl.int64), read_counter(counter_ptr, counter) << 32
+    if SHORT:
+        done = tl.zeros([], tl.int64)
+        while done < size.to(tl.int64):
+            _sum_tile(level_ptr, weights_ptr, row, done, size)
+            done += TILE
+        tl.debug_barrier()
+    if built == 0:
+        _finish_tree(level_ptr, size, height, BLOCK)
+    mine = tl.minimum(u64(shared) - u64(first), BLOCK).to(tl.int32)
+    rows, number = divide(u64(first) + lanes(mine, BLOCK), u64(drawn))  # spare lanes store the same
+    rows += u64(row)
     root_ptr = sums_ptr + ((rows + 1) * u64(width) - 1).to(tl.int64)
-    leaves_ptr = weights_ptr + (rows * u64(size)).to(tl.int64)
-    bits = philox(u64(key), number, (read_counter(counter_ptr, counter) << 32) + rows)[0]
-    tl.store(out_ptr + places.to(tl.int64), descend(root_ptr, leaves_ptr, size, height, bits, 1))
-    root = tl.load(root_ptr)
-    tl.store(totals_ptr + rows.to(tl.int64), tl.where(root - root == 0, root, 0.0), number == 0)
-
-
-def row_draws(
-    weights: torch.Tensor, count: int, replacement: bool, key: int, race_key: int, counter: Counter
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """`count` draws from each row of a matrix, and the rows' sums. That of a bad row is given as 0."""
-    rows, size = weights.shape
-    levels, drawn = level_sizes(size)[1:] or [1], count if replacement else 1
-    sums = weights.new_empty(rows, width := sum(levels), dtype=torch.float64)
-    totals, lowest = sums.new_empty(rows), rows * levels[0]
-    if size >= TILE // 4:
-        launch(_tiles_kernel, rows * -(-size // TILE), sums, weights, width, size, TILE, num_warps=1)
+    root, bits = tl.load(root_ptr), philox(u64(key), number, epoch + rows)[0]
+    reject((word_ptr, waits), tl.min(((root > 0) & (root - root == 0)).to(tl.int32)) == 0, BAD_WEIGHTS)
+    found = descend(root_ptr, weights_ptr + (rows * u64(size)).to(tl.int64), size, height, bits, 1)
+    if keys_ptr is None:
+        tl.store(out_ptr + (rows * u64(drawn) + number).to(tl.int64), found)
     else:
+        keys_ptr, weights_ptr = keys_ptr + row * SHORT_RACE, weights_ptr + row * size.to(tl.int64)
+        write_keys(keys_ptr, weights_ptr, size, race_key, epoch + u64(row), tl.max(u32(found)), BLOCK)
+        placed = 0
+        while placed < size.to(tl.int32):
+            place_by_counting(out_ptr + row * count.to(tl.int64), (word_ptr, waits), keys_ptr, placed, size, count)
+            placed += PLACED
+
+
+def _start_trees(sums: torch.Tensor, weights: torch.Tensor, levels: Sequence[int], whole: bool) -> None:
+    """The second level of each, or the `whole`, with a launch for each level."""
+    (rows, size), width, start = weights.shape, sums.shape[1], 0
+    if size >= TILE.value // 4:
+        launch(_tiles_kernel, rows * blocks(size, TILE.value), sums, weights, width, size, num_warps=1)
+    else:
+        lowest = rows * levels[0]
         launch(_level_kernel, blocks(lowest, BLOCK), sums, weights, lowest, width, 0, size, 0, size, 2, BLOCK)
-    # A program for each row saves a launch for each level, where it has neither too much to do nor too little.
-    height, by_row, start = len(levels) + 1, drawn <= BLOCK and size <= 2**20 and rows <= max(size, 1024), 0
-    for below, nodes in () if by_row else itertools.pairwise(levels):
+    for below, nodes in itertools.pairwise(levels) if whole else ():
         arguments = rows * nodes, width, start + below, width, start, below, 1, BLOCK
         launch(_level_kernel, blocks(rows * nodes, BLOCK), sums, sums, *arguments)
         start += below
-    out, each = weights.new_empty(rows, drawn, dtype=torch.int64), drawn if by_row else BLOCK
-    numbers = rows * drawn, drawn, each, size, width, 2 if by_row else height, height, key, BLOCK
-    launch(_row_draws_kernel, -(-rows * drawn // each), out, totals, sums, weights, *counter_parts(counter), *numbers)
-    if drawn < count:
-        out, good = race_rows(weights, out, count, race_key, counter)
-        totals *= good
-    return out, totals
+
+
+def row_draws(
+    weights: torch.Tensor,
+    count: int,
+    replacement: bool,
+    key: int,
+    race_key: int,
+    counter: Counter,
+    waits: bool = True,
+    totals: torch.Tensor | None = None,
+) -> tuple[torch.Tensor, bool]:
+    """`count` draws from each row of a matrix. The arguments are described at the CPU twin."""
+    rows, size = weights.shape
+    levels, drawn = level_sizes(size)[1:] or (1,), count if replacement else 1
+    sums = weights.new_empty(rows, width := sum(levels), dtype=torch.float64)
+    verdict = Verdict(out := weights.new_empty(rows, count, dtype=torch.int64), waits)
+    short, built = size <= SHORT_ROW and rows * -(-drawn // 32) <= MOST_WARPS, False
+    if not short:
+        # A program for each row saves a launch for each level, where it has neither too much to do nor too little.
+        built = drawn > BLOCK or size > 2**20 or rows > max(size, 1024)
+        _start_trees(sums, weights, levels, built)
+    keys = out.new_empty(rows, SHORT_RACE.value) if drawn < count and short and size <= SHORT_RACE.value else None
+    firsts = out.new_empty(rows, 1) if drawn < count and keys is None else out
+    block, shared = 32 if short else BLOCK, rows * drawn if built else drawn
+    tensors = firsts, verdict.word, sums, keys, weights, *counter_parts(counter)
+    numbers = verdict.waits, shared, drawn, count, size, width, len(levels) + 1, key, race_key, int(built)
+    programs = (1 if built else rows) * -(-shared // block)
+    launch(_row_draws_kernel, programs, *tensors, *numbers, short, block, num_warps=block // 32)
+    if firsts is not out:
+        race_rows(out, verdict, weights, firsts, race_key, counter)
+    if totals is not None:
+        totals.copy_(sums[:, -1])
+    return out, verdict.good()

@@ -11,6 +11,11 @@ from .bits import word
 
 INFINITY = tl.constexpr(spec.INFINITY)
 
+BAD_WEIGHTS = tl.constexpr(
+    "gpusample.multinomial got a weight that is negative, infinite or NaN, or too few positive ones. Call it outside "
+    "any CUDA graph and without non_blocking=True to learn which"
+)
+
 BLOCK = 1024
 
 

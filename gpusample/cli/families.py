@@ -1,4 +1,4 @@
-"""The families of kernels. The self-check, `gpusample doctor` and the compile test all read this list."""
+"""What `gpusample doctor` runs and times for each family of kernels."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -25,7 +25,7 @@ Write = Callable[..., Any]  # write(out, first): a result's items from `first` o
 class Family(NamedTuple):
     """Kernels that work together. known_answers.json has a section of the family's name."""
 
-    kernels: dict[str, str]  # each of its functions in gpusample_kernels, and the known answers that test it alone
+    kernels: tuple[str, ...]  # its functions in gpusample_kernels
     sample: Callable[[Kernels, torch.Tensor], Write]  # a typical job with one index for each weight, on their device
     peer_name: str
     peer: Callable[[torch.Tensor], object]  # the nearest that torch has to that job
@@ -76,52 +76,52 @@ def _randperm(weights: torch.Tensor) -> torch.Tensor:
 
 FAMILIES = {
     "permutation": Family(
-        {"block": "permutation", "strided": "permutation"},
+        ("block", "strided"),
         _epoch_of(lambda kernels, weights, count: SliceOrder("", count, count, count)),
         "torch.randperm",
         _randperm,
     ),
     "row_permutations": Family(
-        {"row_permutations": "row_permutations"},
+        ("row_permutations",),
         lambda kernels, weights: lambda out, first: kernels.row_permutations(out, network(1024, SEED), 0, first, 1024),
         "torch.randperm",
         _randperm,
     ),
-    "sized": Family({"sized_permutations": "sized"}, _sized, "torch.randperm", _randperm),
-    "lookup": Family({"lookup": "lookup"}, _inverse, "torch.randperm", _randperm),
-    "rows": Family({"shuffle_rows": "rows"}, _rows, "torch.randperm", _randperm),
+    "sized": Family(("sized_permutations",), _sized, "torch.randperm", _randperm),
+    "lookup": Family(("lookup",), _inverse, "torch.randperm", _randperm),
+    "rows": Family(("shuffle_rows",), _rows, "torch.randperm", _randperm),
     "alias": Family(
-        {"summarise": "summary", "alias_table": "alias_table", "alias_draws": "alias_draws"},
+        ("summarise", "alias_table", "alias_draws"),
         _epoch_of(AliasOrder),
         "torch.multinomial",
         _with_replacement,
     ),
     "few_draws": Family(
-        {"few_draws": "few_draws"},
+        ("few_draws",),
         lambda kernels, weights: _slices_of(kernels.few_draws(weights, len(weights), SEED, 0)[0]),
         "torch.multinomial",
         _with_replacement,
     ),
     "ranges": Family(
-        {"range_draws": "ranges"},
+        ("range_draws",),
         _epoch_of(lambda kernels, weights, count: RangeOrder(SIZES, SHARES, count)),
         "torch.randint",
         lambda weights: torch.randint(SIZES[0], weights.shape, device=weights.device),
     ),
     "race": Family(
-        {"summarise": "summary", "race": "winners"},
+        ("summarise", "race"),
         _epoch_of(RaceOrder),
         "torch.multinomial",
         lambda weights: torch.multinomial(weights, len(weights)),
     ),
     "mixture": Family(
-        {"mixture": "mixture"},
+        ("mixture",),
         _epoch_of(lambda kernels, weights, count: MixtureOrder(Sources(SIZES, {}), SHARES, count)),
         "torch.multinomial",
         lambda weights: torch.multinomial(weights[:3], len(weights), replacement=True),
     ),
     "windows": Family(
-        {"windows": "windows"},
+        ("windows",),
         _epoch_of(
             lambda kernels, weights, count: ChunkOrder(np.diff(np.arange(101) * count // 100), 8, Lanes.checked(8))
         ),
@@ -129,13 +129,13 @@ FAMILIES = {
         _randperm,
     ),
     "row_draws": Family(
-        {"row_draws": "row_draws"},
+        ("row_draws",),
         lambda kernels, weights: _slices_of(kernels.row_draws(weights[None], len(weights), True, SEED, SEED, 0)[0][0]),
         "torch.multinomial",
         _with_replacement,
     ),
     "priorities": Family(
-        {"update_priorities": "priority_updates", "priority_draws": "priorities"},
+        ("update_priorities", "priority_draws"),
         _priorities,
         "torch.multinomial",
         _with_replacement,
