@@ -22,6 +22,7 @@ def jobs() -> dict[str, Callable[[], Any]]:
     """Each gives, or works on, COUNT indices."""
     weights, big = torch.rand(COUNT, generator=torch.Generator().manual_seed(0)), gs.Permutation(10**9)
     positions, priorities = torch.arange(COUNT) * 30_011, _updated(gs.PrioritySampler(10**6, seed=0))
+    loader = gs.TensorLoader(weights.view(-1, 64), batch_size=COUNT // 64, shuffle=True, seed=0)
 
     def epoch(sampler: gs.Sampler) -> Callable[[], Any]:
         return lambda: sampler.indices(0, COUNT)
@@ -41,6 +42,7 @@ def jobs() -> dict[str, Callable[[], Any]]:
         "10,000 chunks in 8 lanes": epoch(gs.ChunkSampler([10**4] * 10**4, lanes=8, seed=0)),
         "one draw a row, for each weight": lambda: gs.multinomial(weights.view(8, -1), 1, seed=0),
         "5 draws a row, for each weight": lambda: gs.multinomial(weights.view(8, -1), 5, seed=0),
+        "a `TensorLoader`'s rows of 64 floats, for each float": lambda: loader.batch(0),
         "draws by 10^6 priorities": lambda: priorities.sample(COUNT),
         "updates of them": lambda: priorities.update(positions % 10**6, weights),
     }

@@ -2,10 +2,13 @@
 
     python examples/digits.py runs/digits --sampler balanced
 
+On a GPU a whole step is one CUDA graph, which loads its own batch, so the step's number is all that the data needs.
 Kill it at any moment and run it again: it resumes, and FOLDER/indices.txt ends up as an unbroken CPU run's does.
 """
 
 import argparse
+import itertools
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
@@ -33,22 +36,35 @@ def digits() -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
     return images[:1400][kept], labels[:1400][kept], images[1400:], labels[1400:]
 
 
+def captured(step: Callable[[], torch.Tensor]) -> Iterator[torch.Tensor]:
+    """Take one step as usual, on a side stream as a capture needs, and all the others by replaying a graph."""
+    (side := torch.cuda.Stream()).wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        first = step()
+    side.synchronize()
+    yield first
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = step()
+    while True:
+        graph.replay()
+        yield result
+
+
 def main() -> None:
     arguments = options()
     device, folder = arguments.device, arguments.folder
-    images, labels, test_images, test_labels = digits()
+    images, labels, test_images, test_labels = (tensor.to(device) for tensor in digits())
     if arguments.sampler == "balanced":
-        sampler = gpusample.WeightedRandomSampler.balanced(labels.to(device), seed=7, device=device)
+        sampler = gpusample.WeightedRandomSampler.balanced(labels, seed=7)
     else:
-        sampler = gpusample.RandomSampler(labels, seed=7, device=device)  # "auto" leaves so short an epoch to the CPU
-    rows = torch.utils.data.TensorDataset(images, labels, torch.arange(len(labels)))
-    loader = gpusample.DataLoader(rows, batch_size=32, sampler=sampler)
+        sampler = gpusample.RandomSampler(labels, seed=7)
+    rows = images, labels, torch.arange(len(labels), device=device)
+    loader = gpusample.TensorLoader(*rows, batch_size=32, sampler=sampler, drop_last=True)
 
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.ReLU(), torch.nn.Linear(64, 10)).to(device)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.2, momentum=0.8, foreach=False)
-    parts = {"model": model, "optimizer": optimizer, "loader": loader}
-    path, seen = folder / "checkpoint.pt", []
+    parts, path, seen = {"model": model, "optimizer": optimizer}, folder / "checkpoint.pt", []
     folder.mkdir(parents=True, exist_ok=True)
     if path.exists():
         saved = torch.load(path, map_location="cpu", weights_only=True)
@@ -56,20 +72,25 @@ def main() -> None:
             part.load_state_dict(saved[name])
         seen = saved["seen"]
         print(f"resuming after step {len(seen)}")
+    number = torch.tensor(len(seen), device=device)
 
-    for epoch in range(loader.state_dict()["epoch"], arguments.epochs):
-        loader.set_epoch(epoch)
-        for x, y, indices in loader:
-            torch.nn.functional.cross_entropy(model(x.to(device)), y.to(device)).backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            seen.append(indices.tolist())
-            if len(seen) % SAVE_EVERY == 0:
-                torch.save({name: part.state_dict() for name, part in parts.items()} | {"seen": seen}, folder / "new")
-                (folder / "new").replace(path)
+    def step() -> torch.Tensor:
+        x, y, indices = loader.batch(number)
+        number.add_(1)
+        torch.nn.functional.cross_entropy(model(x), y).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return indices
 
-    (folder / "indices.txt").write_text("".join(" ".join(map(str, step)) + "\n" for step in seen))
-    accuracy = (model(test_images.to(device)).argmax(1).cpu() == test_labels).float().mean()
+    steps = captured(step) if images.is_cuda else (step() for _ in itertools.count())
+    while len(seen) < arguments.epochs * len(loader):
+        seen.append(next(steps).tolist())  # only this record of the indices makes the host wait
+        if len(seen) % SAVE_EVERY == 0:
+            torch.save({name: part.state_dict() for name, part in parts.items()} | {"seen": seen}, folder / "new")
+            (folder / "new").replace(path)
+
+    (folder / "indices.txt").write_text("".join(" ".join(map(str, batch)) + "\n" for batch in seen))
+    accuracy = (model(test_images).argmax(1) == test_labels).float().mean()
     print(f"{len(seen)} steps on {device}; accuracy on held-out digits: {accuracy:.3f}")
 
 

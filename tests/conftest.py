@@ -102,6 +102,11 @@ def kernels(device):
 
 
 @pytest.fixture
+def short_epochs_use_the_gpu(monkeypatch):
+    monkeypatch.setattr("gpusample.compute.placement.GPU_WORTH", 2**16)
+
+
+@pytest.fixture
 def unchecked(monkeypatch):
     """As in a new process, no kernel has had its self-check and no fallback has been announced."""
     from gpusample.compute import engines

@@ -49,6 +49,9 @@ SAMPLERS = {
 }
 
 
+NEED_THE_HOST = ("custom", "race", "chunks", "stages")  # the last has a chunked source
+
+
 def take(iterable, count):
     return list(itertools.islice(iterable, count))
 
@@ -142,4 +145,8 @@ def counted(work):
 
 
 # For a file whose tests all need CUDA, and must not pass by falling back.
-ON_GPU = [pytest.mark.gpu, pytest.mark.filterwarnings("error:gpusample computes")]
+ON_GPU = [
+    pytest.mark.gpu,
+    pytest.mark.filterwarnings("error:gpusample computes"),
+    pytest.mark.usefixtures("short_epochs_use_the_gpu"),
+]

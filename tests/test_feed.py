@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import gpusample as gs
-from gpusample.compute import answers, dispatch, selfcheck
+from gpusample.compute import answers, dispatch, placement, selfcheck
+from gpusample.compute.placement import GPU_WORTH
 from gpusample.devices import choice, feed, streams
 from gpusample_kernels import cpu
 from support import python, take
@@ -77,7 +78,7 @@ def test_a_host_tensor_is_filled_block_by_block(pinned):
 
 
 @pytest.fixture
-def pretend(monkeypatch, unchecked):
+def pretend(monkeypatch, unchecked, short_epochs_use_the_gpu):
     """A GPU for "auto" to find, whose kernels are the CPU's twins and whose copies are late."""
     gpu = types.SimpleNamespace(kernels=types.SimpleNamespace(**vars(cpu)), link=LateLink())
     trial = answers.Trial
@@ -105,9 +106,13 @@ def test_a_sampler_reads_a_healthy_gpu_through_the_feed(pretend):
     assert pretend.link.sent > 30
 
 
-def test_a_short_epoch_stays_on_the_cpu(pretend):
-    assert len(list(gs.RandomSampler(N - 1, seed=0))) == N - 1
+@pytest.mark.parametrize("endless", [False, True])
+def test_an_epoch_of_fewer_than_2_to_the_24_samples_stays_on_the_cpu(pretend, monkeypatch, endless):
+    monkeypatch.setattr(placement, "GPU_WORTH", GPU_WORTH)
+    take(gs.RandomSampler(2**24 - 1, seed=0, endless=endless), 2)
     assert pretend.link.sent == 0
+    take(gs.RandomSampler(2**24, seed=0, endless=endless), 2)
+    assert pretend.link.sent > 0
 
 
 def no_triton(gpu, monkeypatch):

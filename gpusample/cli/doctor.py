@@ -116,6 +116,8 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"{'device':<12} {report['device']}, because {reason}\n{'kernels':<12} {report['kernels']}\n")
         print(f"Known answers, then {count:,} indices through the feed against the CPU's, then the time:")
     work: dict[str, Callable[[], dict[str, Any] | None]] = {"feed": lambda: selfcheck.verify_feed(device)}
+    if triton:
+        work["batches"] = lambda: selfcheck.verify_batches(load(), device)
     for family in FAMILIES:
         work[family] = functools.partial(lambda family: _examine(family, load(), device, count), family)
     for family, check in work.items():

@@ -24,6 +24,7 @@ Result = TypeVar("Result")
 
 CPU_BLOCK = 2**15  # a sampler's block stays in the second-level cache
 GPU_BLOCK = 2**20
+RESIDENT_BLOCK = 2**16  # the first of those that stay on a GPU: an H100 made 10^5 indices as quickly as 1,000
 BULK_BLOCK = 2**22  # the piece of a bulk call that is staged, or that runs between two chances for Ctrl-C
 THREAD_WORTH = 2**18  # fewer indices than this take less time than starting a thread
 _WRITTEN = (torch.int64, torch.int32)  # the dtypes that kernels can write
@@ -38,8 +39,8 @@ class Job(NamedTuple):
 
 def _engine(target: Target, order: Order | None) -> Engine:
     """The target's engine, unless the choice was ours and it would move too large a table."""
-    moves_table = order and target.automatic and target.device.type == "cuda" and order.home == CPU
-    if order and moves_table and not choice.has_room(target.device, order.gpu_bytes):
+    size = order.gpu_bytes if order and target.automatic and target.device.type == "cuda" else 0
+    if order and size and order.home == CPU and not choice.has_room(target.device, size):
         order.leave_gpu()
         return engine_for(CPU)
     return engine_for(target.device)
@@ -177,7 +178,7 @@ def blocks(
     if total == 0:
         return
     if landing != CPU:
-        for first, count in block_sizes(0, total, block_size or GPU_BLOCK, unit):
+        for first, count in block_sizes(0, total, block_size or GPU_BLOCK, unit, RESIDENT_BLOCK):
             yield fill(job, torch.empty(count, dtype=torch.int64, device=landing), target, first)
         return
     done = 0

@@ -40,6 +40,21 @@ def verify_feed(device: torch.device) -> None:
         raise answers.WrongAnswer("blocks reached the host damaged")
 
 
+def verify_batches(kernels: Kernels, device: torch.device) -> None:
+    """A loader's kernels give no order of their own, so torch's indexing and plain arithmetic give their answers."""
+    positions = kernels.step_positions(torch.tensor(5, device=device), 200, 5, 2, 1198, 2, 3)
+    if positions.tolist() != [2 * 1198 + (2 + 3 * i) % 1198 for i in range(200, 400)]:
+        raise answers.WrongAnswer("a step's positions are wrong")
+    table = torch.arange(4000 * 12, dtype=torch.int32, device=device).view(4000, 12)
+    tensors = table, table[:, 1:10:2], table[:, 0].byte()
+    for rows, tensor in zip(kernels.gatherer(tensors)(positions, 3, 190), tensors, strict=True):
+        if not rows.equal(tensor[positions[3:193]]):
+            raise answers.WrongAnswer("a batch's rows are wrong")
+
+
+_OF_BATCHES = "gatherer", "step_positions"
+
+
 class CheckedKernels:
     """Has the functions of `gpusample_kernels.gpu`. Asking for one that cannot be trusted raises `Unusable`.
 
@@ -52,12 +67,16 @@ class CheckedKernels:
         try:
             self._kernels = triton_kernels(device)
         except Exception as error:
-            self._faults = dict.fromkeys([*KERNELS, "feed"], f"Triton cannot be loaded: {error}")
+            self._faults = dict.fromkeys([*KERNELS, *_OF_BATCHES, "feed"], f"Triton cannot be loaded: {error}")
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        if name not in KERNELS:
+        if name in KERNELS:
+            variant = KERNELS[name].variants[0]
+            self._check(name, lambda: answers.verify_kernel(self._kernels, self._device, name, variant))
+        elif name in _OF_BATCHES:
+            self._check(name, lambda: verify_batches(self._kernels, self._device))
+        else:
             raise AttributeError(name)
-        self._check(name, lambda: answers.verify_kernel(self._kernels, self._device, name, KERNELS[name].variants[0]))
         setattr(self, name, function := getattr(self._kernels, name))
         return function
 

@@ -112,10 +112,9 @@ def target_for(device: Device) -> Target:
     return Target(parsed)
 
 
-def beside(*devices: torch.device) -> Target | None:
-    """What "auto" means for data that is on these devices or wanted there: the first usable GPU among them."""
-    gpu = next((device for device in devices if device.type == "cuda"), None)
-    return None if gpu is None or mode() == "cpu" or cuda_obstacle() else Target(gpu, automatic=True)
+def beside(device: torch.device) -> Target | None:
+    """What "auto" means for data that is on that device, or wanted there, if it is a usable GPU."""
+    return None if device.type != "cuda" or mode() == "cpu" or cuda_obstacle() else Target(device, automatic=True)
 
 
 def has_room(device: torch.device, size: int) -> bool:

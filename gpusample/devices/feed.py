@@ -10,9 +10,11 @@ from .streams import Link, Wait
 FIRST_BLOCK = 1024
 
 
-def block_sizes(first: int, total: int | None, largest: int, unit: int = 1) -> Iterator[tuple[int, int]]:
+def block_sizes(
+    first: int, total: int | None, largest: int, unit: int = 1, size: int = FIRST_BLOCK
+) -> Iterator[tuple[int, int]]:
     """(first, count) of each block up to `total`, in whole units: small blocks first, for a quick start."""
-    size = min(FIRST_BLOCK, largest)
+    size = min(size, largest)
     while total is None or first < total:
         count = max(unit, size - size % unit)
         yield first, count if total is None else min(count, total - first)

@@ -1,8 +1,8 @@
-"""Every CUDA stream, event and pinned buffer that gpusample uses."""
+"""The CUDA streams, events and pinned buffers that carry tensors between streams, and to and from the host."""
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -115,23 +115,19 @@ def wait_until_writable(host: torch.Tensor, device: torch.device) -> None:
                 forks.Mark(torch.cuda.current_stream(index)).wait()
 
 
-def cut_for_any_stream(
-    block: torch.Tensor, size: int, companions: Iterable[torch.Tensor] = ()
-) -> Iterator[torch.Tensor]:
-    """A block just computed on the current stream, in parts that are safe on the stream that is current for each.
+def cut_for_any_stream(block: torch.Tensor, size: int) -> Iterator[tuple[torch.Tensor, int, int]]:
+    """Cut a block that the current stream has just computed into parts: each is the block, a start and a length.
 
-    `companions` are tensors that the caller will read on that stream too. The host never waits.
+    A part is safe on the stream that is current when it is taken. The host never waits.
     """
-    if not block.is_cuda:
-        yield from block.split(size)
-        return
-    made, informed = forks.Mark(torch.cuda.current_stream(block.device)), set()
-    for first in range(0, len(block), size):
-        refuse_capture("every replay would get the same batch", "Take it outside, and copy it to the graph's input")
-        stream = torch.cuda.current_stream(block.device)
-        if stream not in informed:
-            informed.add(stream)
-            stream.wait_event(made.event)
-            for tensor in (block, *companions):
-                forks.protect(tensor).record_stream(stream)
-        yield block[first : first + size]
+    gpu, length, made_on = block.get_device(), block.shape[0], torch.cuda.current_stream(block.device)
+    informed = {made_on.cuda_stream}
+    for first in range(0, length, size):
+        if torch.cuda.is_current_stream_capturing():
+            remedy = "In the graph, call a TensorLoader's batch(step). Or take the batch outside, and copy it in"
+            refuse_capture("every replay would get the same batch", remedy)
+        if torch._C._cuda_getCurrentRawStream(gpu) not in informed:
+            informed.add((stream := torch.cuda.current_stream(gpu)).cuda_stream)
+            stream.wait_event(forks.Mark(made_on).event)
+            forks.protect(block).record_stream(stream)
+        yield block, first, min(size, length - first)

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator, Sized
 from typing import Any, Generic, Protocol, TypeVar
 
+import torch
+
 from ..diagnostics.loops import check_cycle
 from ..reading.reader import Reader
 
@@ -12,13 +14,14 @@ Batch = TypeVar("Batch", covariant=True)
 class Supply(Protocol[Batch]):
     """Loads a reader's batches, from the first that is not yet delivered. It must not refer to the reader."""
 
-    skipped: bool  # after an error: whether that was the batch's own, and the next call gives the following batch
-
     @property
     def usable(self) -> bool:
         """Whether it can go on."""
 
     def __next__(self) -> Batch: ...
+
+    def recover(self, error: BaseException) -> bool:
+        """Call after an error. True if that was the batch's own, so that the next call gives the next batch."""
 
     def close(self) -> None:
         """Stop its workers now. A traceback may keep it alive, and the collector takes seconds to stop them."""
@@ -47,6 +50,8 @@ class Delivery(Iterator[Batch], Generic[Batch]):
     __del__ = _close
 
     def __next__(self) -> Batch:
+        if torch.compiler.is_dynamo_compiling():  # as `tracers.uncompiled`, which would cost every batch a call
+            return torch.compiler.disable(Delivery.__next__)(self)
         reader, supply = self._reader, None
         try:
             if reader.sync() or not (self._supply and self._supply.usable):
@@ -56,11 +61,11 @@ class Delivery(Iterator[Batch], Generic[Batch]):
                 reader.end()
                 raise StopIteration
             supply = self._supply = self._supply or self._open(reader)
-            batch = next(supply)
+            batch, supply = next(supply), None
             reader.advance()
             return batch
-        except Exception as error:
-            if supply and supply.skipped:
+        except BaseException as error:
+            if supply and supply.recover(error):
                 reader.advance(failed=True)
             if supply and isinstance(error, StopIteration):
                 raise RuntimeError("the dataset raised StopIteration, which would end the epoch early") from error

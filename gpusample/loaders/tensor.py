@@ -1,56 +1,25 @@
 """Batches of tensors that are already on their device."""
 
+import itertools
+import operator
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
 import torch
-from torch.utils.data import Subset, TensorDataset
+from torch.utils.data import TensorDataset
 
-from ..basics import memory
-from ..devices.choice import CPU
+from ..basics import tracers
 from ..diagnostics import trainers
 from ..diagnostics.loops import watch_of
+from ..reading import steps
+from ..reading.cursor import Batching
 from ..reading.reader import Reader
 from ..samplers.attributes import Fixed, Ignored, Setting
 from ..samplers.base import SharesState
 from ..samplers.batch import BatchSampler
 from .arguments import SamplerArguments, SizeCheck, choose_sampler
 from .delivery import Delivery
-
-Tensors = tuple[torch.Tensor, ...] | dict[Any, torch.Tensor]
-
-_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}  # torch gathers only these
-
-
-class _OddArray:
-    """An array that no tensor can view, for its byte order or its strides. A copy would miss later changes to it."""
-
-    device = CPU
-
-    def __init__(self, array: np.ndarray) -> None:
-        self._array, self.dtype, self.shape = array, array.dtype.newbyteorder("="), array.shape
-
-    def __len__(self) -> int:
-        return len(self._array)
-
-    def index_select(self, dim: int, indices: torch.Tensor) -> torch.Tensor:
-        return torch.from_numpy(self._array[indices.numpy()].astype(self.dtype, "C"))
-
-
-def _as_tensor(name: str, value: Any) -> Any:
-    if isinstance(value, np.ndarray) and not isinstance(value, np.ma.MaskedArray) and value.dtype.kind in "biufc":
-        odd = not value.dtype.isnative or any(stride < 0 or stride % value.itemsize for stride in value.strides)
-        value = _OddArray(value) if odd and value.ndim else memory.to_be_read(value)
-    if isinstance(value, _OddArray):
-        return value
-    if isinstance(value, Subset):
-        raise TypeError(f"{name} is a Subset: pass its dataset, and sampler=SubsetRandomSampler(subset.indices)")
-    if not isinstance(value, torch.Tensor) or value.ndim == 0:
-        raise TypeError(f"{name} must be a tensor or an array of numbers, with rows, got {value!r:.60}")
-    if value.layout is torch.strided and not value.is_nested and type(value) in (torch.Tensor, torch.nn.Parameter):
-        memory.require(name, value)
-    return value
+from .rows import Rows
 
 
 def _unpacked(arguments: tuple[Any, ...]) -> Any:
@@ -62,49 +31,17 @@ def _unpacked(arguments: tuple[Any, ...]) -> Any:
     return only.tensors
 
 
-def _checked(given: Any) -> Tensors:
-    """Arrays become tensors on the same memory."""
-    pairs = given.items() if isinstance(given, Mapping) else enumerate(given)
-    tensors = {key: _as_tensor(f"tensors[{key!r}]", value) for key, value in pairs}
-    if not tensors:
-        raise ValueError("tensors is empty: give at least one")
-    name, first = next(iter(tensors.items()))
-    for key, tensor in tensors.items():
-        if len(tensor) != len(first):
-            raise ValueError(f"tensors[{key!r}] has {len(tensor)} rows, but tensors[{name!r}] has {len(first)}")
-        if tensor.device != first.device:
-            raise ValueError(f"tensors[{key!r}] is on {tensor.device}, but tensors[{name!r}] is on {first.device}")
-    return tensors if isinstance(given, Mapping) else tuple(tensors.values())
+class _Gathered(itertools.starmap):
+    """A `Supply`. After any error, such as a full GPU, a new one gathers the same batch again."""
 
+    usable = True
 
-def _values(tensors: Tensors) -> tuple[torch.Tensor, ...]:
-    return tuple(tensors.values()) if isinstance(tensors, dict) else tensors
-
-
-def _rows(tensor: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
-    if signed := _SIGNED.get(tensor.dtype):
-        return tensor.view(signed).index_select(0, indices).view(tensor.dtype)
-    return tensor.index_select(0, indices)
-
-
-class _Gather:
-    """A `Supply`."""
-
-    usable, skipped = True, False
-
-    def __init__(self, tensors: Tensors, reader: Reader) -> None:
-        self._tensors, self._keys = _values(tensors), tuple(tensors) if isinstance(tensors, dict) else None
-        self._batches = reader.items(self._tensors[0].device, self._tensors)
-
-    def __next__(self) -> Tensors:
-        self.usable = False  # until the end: after any error, such as a full GPU, the same batch is gathered anew
-        indices = next(self._batches)
-        rows = [_rows(tensor, indices) for tensor in self._tensors]
-        self.usable = True
-        return tuple(rows) if self._keys is None else dict(zip(self._keys, rows, strict=True))
+    def recover(self, error: BaseException) -> bool:
+        self.usable = False
+        return False
 
     def close(self) -> None:
-        self._batches = iter(())
+        pass
 
 
 def _of_batches(name: str) -> Setting:
@@ -157,18 +94,48 @@ class TensorLoader(SharesState):
         group: Any = None,
         pad: bool = True,
     ) -> None:
-        self.tensors, self._check_size = _checked(_unpacked(tensors)), SizeCheck()
+        self._rows, self._check_size = Rows(_unpacked(tensors)), SizeCheck()
+        self.tensors: Any = self._rows.as_given()
         arguments = SamplerArguments(shuffle, None, seed, rank, num_replicas, group, pad)
-        sampler = choose_sampler(len(_values(self.tensors)[0]), sampler, arguments)
+        sampler = choose_sampler(self._rows.checked_length(), sampler, arguments)
         self._source = BatchSampler(sampler, batch_size, drop_last)
         self._check()
 
     def _check(self) -> None:
-        order, first = self._schedule.order, _values(_checked(self.tensors))[0]
-        order.confine(len(first))
-        if order.bound > len(first):
-            raise ValueError(f"sampler draws from {order.bound} items, but the tensors have {len(first)} rows")
-        self._check_size(self._source, first)
+        """`tensors` may have been assigned or edited."""
+        given, rows, named = self.tensors, self._rows, isinstance(self.tensors, Mapping)
+        same = len(given) == len(rows.tensors) and (tuple(given) if named else None) == rows.keys
+        if not (same and all(map(operator.is_, given.values() if named else given, rows.tensors))):
+            self._rows = rows = Rows(given)
+        order, rows.bound = self._schedule.order, 0
+        order.confine(length := rows.checked_length())
+        if order.bound > length:
+            raise ValueError(f"sampler draws from {order.bound} items, but the tensors have {length} rows")
+        rows.bound = order.bound
+        self._check_size(self._source, rows.tensors[0])
+
+    @tracers.uncompiled
+    def batch(self, step: int | torch.Tensor) -> Any:
+        """The batch that this rank's loops would get at a step of the run. It does not move the state.
+
+        Steps assume whole epochs from epoch 0 on, and the same ranks and batch size throughout.
+
+        Args:
+            step: Counts from 0, through all epochs. It is an int, or an int64 tensor with no dimensions on the
+                tensors' device, which a CUDA graph reads anew at each replay. With a tensor the call never waits,
+                and all batches must have one size: pass `drop_last=True`, or an endless sampler.
+
+        Returns:
+            A tuple of tensors, or for a dict a dict.
+
+        Example:
+            >>> gpusample.TensorLoader(torch.arange(5), batch_size=2).batch(4)
+            (tensor([2, 3]),)
+        """
+        self._check()
+        batching = Batching(self._source.batch_size, self._source.drop_last)
+        indices = steps.indices_at(self._schedule, batching, step, self._rows.device)
+        return self._rows.gather(indices, 0, indices.shape[0])
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -180,8 +147,8 @@ class TensorLoader(SharesState):
     def __len__(self) -> int:
         return len(self._source)
 
-    def _supply(self, reader: Reader) -> _Gather:
-        return _Gather(_checked(self.tensors), reader)
+    def _supply(self, reader: Reader) -> _Gathered:
+        return _Gathered(self._rows.gather, reader.parts(self._rows.device))
 
     def __iter__(self) -> Iterator[Any]:
         self._check()

@@ -33,8 +33,6 @@ def _watched(indices: Iterator[Any], failures: list[bool]) -> Iterator[Any]:
 class TorchSupply:
     """A `Supply`. Persistent workers serve the newest, and an older one is replaced when its loop next moves."""
 
-    skipped = False
-
     def __init__(self, loader: torch.utils.data.DataLoader[Any], feed: IndexFeed, indices: Iterator[Any]) -> None:
         self._loader, self._feed, self._taken = loader, feed, 0
         self._failures: list[bool] = []
@@ -50,22 +48,19 @@ class TorchSupply:
         return self._iterator is not None and (self._start == self._feed.starts or not self._loader.persistent_workers)
 
     def __next__(self) -> Any:
-        try:
-            batch = next(self._iterator)
-        except BaseException as error:
-            self._recover(error)
-            raise
+        batch = next(self._iterator)
         self._taken += 1
         return batch
 
-    def _recover(self, error: BaseException) -> None:
+    def recover(self, error: BaseException) -> bool:
         """Only a batch's own error skips it. After Ctrl-C, a dead worker or the sampler's error, it is loaded anew."""
         consumed = getattr(self._iterator, "_rcvd_idx", self._taken + 1) > self._taken  # absent without workers
-        self.skipped = consumed and isinstance(error, Exception) and not self._failures
-        self._taken += self.skipped
-        if not self.skipped and (consumed or "DataLoader timed out" not in str(error)):
+        skipped = consumed and isinstance(error, Exception) and not self._failures
+        self._taken += skipped
+        if not skipped and (consumed or "DataLoader timed out" not in str(error)):
             self._loader._iterator = None
             self.close()
+        return skipped
 
     def close(self) -> None:
         iterator, self._iterator = self._iterator, None

@@ -4,6 +4,7 @@ import hashlib
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -117,6 +118,11 @@ class Order(ABC):
         return None
 
     @property
+    def needs_host(self) -> bool:
+        """Whether the host must know the positions, to prepare their epoch or to decode them."""
+        return self.numbered or any(part.needs_host for part in self.parts)
+
+    @property
     def tables(self) -> tuple[Table, ...]:
         return () if self._table is None else (self._table,)
 
@@ -131,7 +137,7 @@ class Order(ABC):
     @property
     def gpu_bytes(self) -> int:
         """The memory that its tables and scratch space take on a GPU."""
-        return sum(part.gpu_bytes for part in self.parts) + sum(table.nbytes for table in self.tables)
+        return sum(map(attrgetter("gpu_bytes"), self.parts)) + sum(map(attrgetter("nbytes"), self.tables))
 
     def leave_gpu(self) -> None:
         """Free all that it holds on any GPU."""

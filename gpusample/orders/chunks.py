@@ -56,6 +56,7 @@ class ChunkOrder(Order):
     With `joined`, the epochs are read end to end, so one may begin in the middle of a step.
     """
 
+    needs_host = True
     lanes: Lanes
 
     def __init__(self, sizes: np.ndarray, window: int, lanes: Lanes, joined: bool = False) -> None:

@@ -86,7 +86,7 @@ class RaceOrder(Order):
 
     SCRATCH = 48  # bytes an item on a GPU: the keys, and the stable sort's input, output and buffers
     _table: Table
-    threadsafe = False
+    threadsafe, needs_host = False, True
 
     def __init__(self, kernels: Kernels, weights: torch.Tensor, length: int | None) -> None:
         self._summary = summarise(kernels, weights)

@@ -51,6 +51,7 @@ class Cursor:
         self.shard, self.batching, self.handed = shard, batching, 0
         self.size = batching.size if batching else 1
         self.total = self._samples_of(shard.rank)
+        self.last = self.total and -(-self.total // self.size)  # the number of items
 
     def _samples_of(self, rank: int) -> int | None:
         count = self.shard.count_of(rank)

@@ -1,6 +1,7 @@
 """Turns a shard's blocks into what iterations hand out. A piece is a short run of items that knows its length."""
 
 import array
+import itertools
 import operator
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal
@@ -43,7 +44,7 @@ def _blocks(
     return dispatch.blocks(shard.job, total, schedule.target(shard.order, landing), landing, schedule.block_size, unit)
 
 
-def _index_blocks(
+def index_blocks(
     schedule: Schedule, shard: Shard, total: int | None, landing: torch.device, unit: int
 ) -> Iterator[torch.Tensor]:
     tracers.refuse_recording()
@@ -82,21 +83,23 @@ def of_batches(
 ) -> Iterator[Iterable[Any]]:
     """On the host. The first piece is one batch, for a quick start."""
     piece = size
-    for block in (_blocks if output == "list" else _index_blocks)(schedule, shard, total, CPU, size):
+    for block in (_blocks if output == "list" else index_blocks)(schedule, shard, total, CPU, size):
         values = block.numpy()
         while len(values):
             yield _cut(values[:piece], schedule, shard, size, output)
             values, piece = values[piece:], max(1, min(PIECE, shard.order.decoded_at_once) // size) * size
 
 
-def tensors(
-    schedule: Schedule,
-    shard: Shard,
-    total: int | None,
-    size: int,
-    device: torch.device,
-    companions: Iterable[torch.Tensor] = (),
-) -> Iterator[torch.Tensor]:
-    """Batches one by one, as views of blocks on a device."""
-    for block in _index_blocks(schedule, shard, total, device, size):
-        yield from streams.cut_for_any_stream(block, size, companions)
+def parts(
+    schedule: Schedule, shard: Shard, total: int | None, size: int, device: torch.device
+) -> Iterator[tuple[torch.Tensor, int, int]]:
+    """Each batch as a tensor on a device that holds its indices, their start in that, and their number."""
+    cut = streams.cut_for_any_stream if device.type == "cuda" else _split
+    return itertools.chain.from_iterable(
+        map(cut, index_blocks(schedule, shard, total, device, size), itertools.repeat(size))
+    )
+
+
+def _split(block: torch.Tensor, size: int) -> Iterator[tuple[torch.Tensor, int, int]]:
+    sizes = [size] * (block.shape[0] // size) + [block.shape[0] % size] * (block.shape[0] % size > 0)
+    return zip(block.split_with_sizes(sizes), itertools.repeat(0), sizes)

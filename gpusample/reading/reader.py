@@ -70,14 +70,16 @@ class Reader:
             return pieces.of_samples(*self._rest())
         output: pieces.Output = getattr(self._batches, "output", "list")
         if output == "tensor" and (landing := self.schedule.placement.landing()) != CPU:
-            return ([batch] for batch in self.items(landing))
+            return ([block[first : first + count]] for block, first, count in self.parts(landing))
         return pieces.of_batches(*self._rest(), batching.size, output)
 
-    def items(self, device: torch.device | None = None, companions: Iterable[torch.Tensor] = ()) -> Iterator[Any]:
-        """The same one by one, or as batches on a device. Taking them counts nothing, so they may run ahead."""
-        if device is None:
-            return itertools.chain.from_iterable(self.pieces())
-        return pieces.tensors(*self._rest(), self._batches.batch_size, device, companions)
+    def items(self) -> Iterator[Any]:
+        """The same one by one. Taking them counts nothing, so they may run ahead."""
+        return itertools.chain.from_iterable(self.pieces())
+
+    def parts(self, device: torch.device) -> Iterator[tuple[torch.Tensor, int, int]]:
+        """The same batches on a device, as `pieces.parts` gives them."""
+        return pieces.parts(*self._rest(), self._batches.batch_size, device)
 
     def positions(self) -> tuple[int, int, Iterator[int]]:
         """The seed, the epoch, and the places in all ranks' sequence of what is not yet delivered."""

@@ -84,7 +84,7 @@ class Schedule:
         return None if self.endless else self.order.length
 
     def target(self, order: Order, landing: torch.device = CPU) -> Target:
-        return self.placement.target(order, self.length, landing)
+        return self.placement.target(order, landing)
 
     def _require_seed(self, world: int) -> None:
         if world > 1 and not self.seeded:

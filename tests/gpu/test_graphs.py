@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import gpusample as gs
-from support import ON_GPU
+from support import NEED_THE_HOST, ON_GPU, SAMPLERS, no_sync
 
 pytestmark = [*ON_GPU, pytest.mark.filterwarnings("error::RuntimeWarning")]
 
@@ -76,6 +76,27 @@ def test_priorities_draw_anew_and_a_number_needs_no_memory_on_the_host():
         assert slots.tolist() == step(on_cpu).tolist()
 
 
+@pytest.mark.parametrize("kind", [kind for kind in SAMPLERS if kind not in NEED_THE_HOST])
+def test_a_graph_loads_the_batch_of_each_step_from_the_tensors_as_they_are(kind):
+    def build(x):
+        sampler = SAMPLERS[kind](seed=1, rank=2, num_replicas=4)
+        return gs.TensorLoader({"x": x, "y": x[:, 0]}, batch_size=4, sampler=sampler)
+
+    def load():
+        batch = loader.batch(step)
+        step.add_(1)
+        return batch
+
+    loader, step = build(x := torch.arange(148.0, device="cuda").view(37, 4)), torch.tensor(0, device="cuda")
+    graph, batch = capture(load)
+    on_cpu = build(x.cpu())
+    for expected in [one for _ in range(3) for one in on_cpu][1:]:
+        x += 1
+        with no_sync():
+            graph.replay()
+        assert (batch["x"] - int(step) + 1).tolist() == expected["x"].tolist() and batch["y"].equal(batch["x"][:, 0])
+
+
 def refused(w):
     """The calls whose replay would be wrong, or that need the host."""
     table, priorities = gs.AliasTable(w[0]), gs.PrioritySampler(9, seed=0, device="cuda")
@@ -101,6 +122,7 @@ def refused(w):
         "a new sampler": lambda: gs.WeightedRandomSampler(w[0], seed=1),
         "classes": lambda: gs.WeightedRandomSampler.balanced(w[0].round(), seed=1),
         "a loader's batch": lambda: next(batches),
+        "a step that is an int": lambda: gs.TensorLoader(w, batch_size=1).batch(1),
         "a sampler's batch": lambda: next(blocks),
         "new priorities": lambda: gs.PrioritySampler(9, seed=0, device="cuda"),
         "an update from the host": lambda: priorities.update([1], [2.0]),

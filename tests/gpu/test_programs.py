@@ -15,7 +15,7 @@ pytestmark = ON_GPU
 
 
 @pytest.mark.parametrize("sampler", ["shuffle", "balanced"])
-def test_a_classifier_on_cuda_is_killed_resumes_and_sees_the_indices_of_a_cpu_run(tmp_path, sampler):
+def test_a_classifier_in_a_cuda_graph_is_killed_resumes_and_sees_the_indices_of_a_cpu_run(tmp_path, sampler):
     pytest.importorskip("sklearn")
     script, strict = ROOT / "examples/digits.py", ("-W", "error:gpusample computes")
     python(script, tmp_path / "cpu", "--sampler", sampler, "--device", "cpu", CUDA_VISIBLE_DEVICES="")
@@ -38,7 +38,7 @@ def test_word_vectors_train_in_one_cuda_graph_on_the_indices_of_a_cpu_run():
 def test_doctor_passes_every_family(capsys):
     assert cli.main(["doctor", "--device", "cuda", "--count", "2e4", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
-    assert (report["kernels"], len(report["checks"]), report["ok"]) == ("Triton", 1 + len(FAMILIES), True)
+    assert (report["kernels"], len(report["checks"]), report["ok"]) == ("Triton", 2 + len(FAMILIES), True)
 
 
 def test_doctor_times_finished_work():

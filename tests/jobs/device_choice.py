@@ -11,11 +11,13 @@ import torch
 
 import gpusample as gs
 from gpusample import cli
+from gpusample.cli import generate
+from gpusample.compute import placement
 
 sys.path.append(os.path.dirname(os.path.dirname(__file__)))
 from support import in_fork, take
 
-N = 2**16
+N = placement.GPU_WORTH = generate.GPU_WORTH = 2**16
 
 
 def on_gpu(sampler):

@@ -32,14 +32,22 @@ def spills(binary):
     return int(re.search(r"STACK:(\d+)", usage)[1])
 
 
-def compile_instead(function, programs, *arguments, num_warps=4):
+def described(value, path, aligned):
+    """The type of a tensor, a number or a tuple of those."""
+    if isinstance(value, tuple):
+        return tuple(described(one, (*path, i), aligned) for i, one in enumerate(value))
+    if isinstance(value, torch.Tensor):
+        aligned[path] = [] if value.data_ptr() % 16 else [["tt.divisibility", 16]]
+    return mangle_type(value) if isinstance(value, torch.Tensor) else "i64"
+
+
+def compile_instead(function, programs, *arguments, num_warps=4, variant=None):
     signature, constants, aligned = {}, {}, {}
     for number, (parameter, value) in enumerate(zip(function.params, arguments, strict=True)):
         if parameter.is_constexpr or value is None:
             signature[parameter.name], constants[parameter.name] = "constexpr", value
-        elif isinstance(value, torch.Tensor):
-            signature[parameter.name] = mangle_type(value)
-            aligned[(number,)] = [] if value.data_ptr() % 16 else [["tt.divisibility", 16]]
+        elif isinstance(value, torch.Tensor | tuple):
+            signature[parameter.name] = described(value, (number,), aligned)
         else:
             assert parameter.do_not_specialize and parameter.annotation_type == "u64", parameter.name
             signature[parameter.name] = "u64"
@@ -67,4 +75,6 @@ for dtype in (torch.float32, torch.float64):  # a check stops at a wrong answer,
         gpu.few_draws(torch.ones(size, dtype=dtype), count, 0, 0)
         gpu.race(torch.ones(size, dtype=dtype), count, 0, 0)
 gpu.block(torch.empty(2**23, dtype=torch.int64), spec.network(2**23, 0), 0, 0, 1)
+indices = gpu.step_positions(torch.tensor(0), 8, 9, 9, 99, 0, 1)
+gpu.gatherer([torch.ones(9, 8), torch.ones(9, 3, dtype=torch.bool), torch.ones(9, dtype=torch.bfloat16)])(indices, 0, 8)
 print(json.dumps(reports))

@@ -28,7 +28,8 @@ def test_every_kernel_compiles_without_spills_or_inexact_arithmetic(target):
     source = "".join(path.read_text() for path in (ROOT / "kernels/gpusample_kernels/gpu").glob("*.py"))
     assert {report["kernel"] for report in reports} == set(re.findall(r"@kernel\ndef (\w+)", source))
     assert [report for report in reports if report["spills"] or report["inexact"]] == []
-    assert target == "gfx942" or all(report["wide_stores"] for report in reports if report["kernel"] == "_block_kernel")
+    wide = [report["wide_stores"] for report in reports if report["kernel"] in ("_block_kernel", "_gather_kernel")]
+    assert target == "gfx942" or all(wide)
 
 
 def block_rows():

@@ -36,7 +36,7 @@ def test_the_self_checks_launch_every_kernel_that_there_is(unchecked, monkeypatc
     for name, module in list(sys.modules.items()):
         if name.startswith("gpusample_kernels.gpu.") and hasattr(module, "launch"):
             monkeypatch.setattr(module, "launch", recording(module.launch))
-    for name in KERNELS:
+    for name in [*KERNELS, "gatherer"]:
         getattr(kernels, name)
     source = "".join(path.read_text() for path in (ROOT / "kernels/gpusample_kernels/gpu").glob("*.py"))
     assert launched == set(re.findall(r"@kernel\ndef (\w+)", source))
@@ -73,7 +73,7 @@ def test_it_passes_in_sync_debug_mode_and_leaves_that_on(unchecked):
 
 
 @pytest.mark.gpu
-def test_it_waits_for_the_end_of_a_graph_capture(unchecked, monkeypatch):
+def test_it_waits_for_the_end_of_a_graph_capture(unchecked, short_epochs_use_the_gpu, monkeypatch):
     torch.ones(1, device="cuda")
     with torch.cuda.graph(torch.cuda.CUDAGraph()):
         torch.ones(1, device="cuda")

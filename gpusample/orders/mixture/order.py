@@ -128,6 +128,10 @@ class MixtureOrder(KernelOrder):
         return self._history.reconcile(saved, mine, epoch, drawn)
 
     @property
+    def needs_host(self) -> bool:
+        return bool(self._nested)
+
+    @property
     def tables(self) -> tuple[Table, ...]:
         return (self._layout.table,) if self._layout else ()
 

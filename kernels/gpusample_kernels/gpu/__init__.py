@@ -1,6 +1,8 @@
 """The kernels in Triton. Each is launched on the current stream of its tensors' device."""
 
 from .alias import alias_draws, alias_table, few_draws
+from .batches import gatherer as gatherer  # these two are the GPU's alone
+from .batches import step_positions as step_positions
 from .mixture import mixture
 from .permutation import block, lookup, strided
 from .priorities import priority_draws, update_priorities
