@@ -2,6 +2,7 @@
 
 import copy
 import io
+import itertools
 import json
 import warnings
 
@@ -46,21 +47,11 @@ def test_with_set_epoch_a_finished_iteration_leads_to_the_epoch_last_set():
 
 
 @pytest.mark.parametrize("endless", [False, True])
-def test_an_abandoned_iteration_repeats_and_the_second_repeat_warns(endless):
+def test_a_loop_that_is_left_from_a_loaded_place_is_replayed_once_and_a_stream_never(endless):
     sampler = make(endless=endless)
     sampler.seek(3)
-    with warnings.catch_warnings(action="error"):
-        assert take(sampler, 5) == take(sampler, 5) == epoch(0)[3:8]
-    with pytest.warns(UserWarning, match="keep one iterator.*set_epoch"):
-        assert take(sampler, 5) == epoch(0)[3:8]
-
-
-def test_the_count_of_repeats_starts_again_after_a_new_epoch():
-    sampler = make()
-    with warnings.catch_warnings(action="error"):
-        for number in range(4):
-            assert take(sampler, 2) == epoch(number)[:2]
-            assert list(sampler) == epoch(number)
+    expected = [epoch(0)[3:5], epoch(0)[5:7], epoch(0)[7:9]] if endless else [epoch(0)[3:5]] * 2 + [epoch(1)[:2]]
+    assert [take(sampler, 2) for _ in range(3)] == expected
 
 
 def test_assigning_the_epoch_sets_it():
@@ -108,7 +99,6 @@ def test_breaking_out_of_every_epoch_is_quiet_with_set_epoch():
         (N, 0, epoch(4), epoch(5)),
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*drops the rest")
 @pytest.mark.parametrize("load_first", [False, True])
 def test_a_load_meets_set_epoch(position, asked, first, second, load_first):
     sampler = make()
@@ -122,7 +112,7 @@ def test_a_load_meets_set_epoch(position, asked, first, second, load_first):
 def test_set_epoch_counts_only_if_no_sample_was_drawn_since():
     sampler = make()
     sampler.set_epoch(9)
-    take(sampler, 1)
+    take(sampler, 2)
     sampler.load_state_dict(saved(3, 7))
     assert list(sampler) == epoch(3)[7:]
 
@@ -136,9 +126,8 @@ def test_a_peek_after_a_load_loses_nothing():
     assert list(sampler) == epoch(3)[7:]
 
 
-@pytest.mark.filterwarnings("ignore:.*drops the rest")
 def test_a_load_is_spent_once_its_epoch_is_over_or_left():
-    for leave in (list, lambda sampler: (sampler.set_epoch(4), take(sampler, 1))):
+    for leave in (list, lambda sampler: (sampler.set_epoch(4), take(sampler, 2))):
         sampler = make()
         sampler.load_state_dict(saved(3, 7))
         leave(sampler)
@@ -175,11 +164,14 @@ def test_a_count_that_skips_a_number_is_taken_literally():
     assert list(sampler) == epoch(2)
 
 
-@pytest.mark.parametrize(("outer", "inner", "reached"), [(4, 1, 4), (4, 4, 4), (4, 3, 4), (4, 5, 5)])
-def test_an_iteration_dropped_inside_a_loop_was_a_look_unless_it_got_further(outer, inner, reached):
+@pytest.mark.parametrize(
+    ("outer", "inner", "reached"), [(4, 1, (0, 4)), (4, 3, (1, 3)), (4, 5, (1, 5)), (1, 2, (0, 2))]
+)
+def test_an_iterator_that_is_held_has_been_left_unless_the_next_takes_only_one_batch(outer, inner, reached):
     take(loop := iter(sampler := make()), outer)
-    take(sampler, inner)
-    assert (point(sampler), point(loop)) == ((0, reached), (0, outer))
+    for _ in itertools.islice(sampler, inner):
+        pass
+    assert (point(sampler), point(loop)) == (reached, (0, outer))
 
 
 def test_a_shifted_count_outlasts_a_seek_but_not_the_loaded_epochs_own_number():
@@ -199,7 +191,7 @@ def test_a_shifted_count_outlasts_a_seek_but_not_the_loaded_epochs_own_number():
 def test_an_older_iteration_that_ends_has_moved_last():
     take(older := iter(sampler := make()), N)
     take(newer := iter(sampler), 1)
-    assert (point(sampler), list(older), point(sampler), point(newer)) == ((1, 1), [], (0, N), (1, 1))
+    assert (sampler.epoch, list(older), point(sampler), point(newer)) == (1, [], (0, N), (1, 1))
 
 
 def test_a_loop_that_is_sent_to_the_end_of_an_earlier_epoch_goes_on_with_the_next():
@@ -212,7 +204,8 @@ def test_a_loop_that_is_sent_to_the_end_of_an_earlier_epoch_goes_on_with_the_nex
 def test_one_step_of_a_newly_set_epoch_is_no_look():
     take(loop := iter(sampler := make()), 4)
     sampler.set_epoch(5)
-    take(sampler, 1)
+    for _ in sampler:
+        break
     assert (point(sampler), point(loop)) == ((5, 1), (0, 4))
 
 
@@ -238,11 +231,8 @@ def test_the_state_follows_the_iterator_that_moved_last_and_each_has_its_own():
     sampler = make(rank=1, num_replicas=3)
     older, newer = iter(sampler), iter(sampler)
     take(older, 4), take(newer, 1)
-    assert point(sampler) == (0, 3)
     take(older, 1)
-    assert (point(sampler), point(newer), point(older)) == ((0, 15), (0, 3), (0, 15))
-    take(newer, 6)
-    assert point(sampler) == (0, N)
+    assert (point(sampler), point(newer), point(older)) == ((0, 15), (1, 3), (0, 15))
 
 
 def test_a_running_iterator_can_load():

@@ -32,7 +32,7 @@ def test_names_change_no_index_and_one_that_is_left_out_has_0():
     assert mixture.summary() == numbered.summary(list(SIZES))
     for old, new in [(mixture, plain({2048: [0, 0, 1]})), (numbered, named(stages={2048: {"books": 1}}))]:
         new.load_state_dict(old.state_dict())
-        assert take(new, 9) == numbered.indices(3000, 9).tolist()
+        assert take(new, 9) == numbered.indices(3000, 9, epoch=0).tolist()
 
 
 def test_swapped_and_unknown_names_are_refused():
@@ -186,9 +186,9 @@ def test_after_a_break_and_a_reweight_the_next_loop_goes_on():
 
 
 @pytest.mark.filterwarnings("ignore:.*set_vital")
-def test_a_loader_that_would_save_a_state_from_before_the_reweight_warns():
+def test_a_loader_that_would_save_a_state_from_before_the_reweight_refuses_it():
     kind = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
     iterator = iter(kind(range(13_500), 8, sampler=(mixture := named()), num_workers=1))
     next(iterator)
-    with pytest.warns(UserWarning, match="from before this reweight"):
+    with pytest.raises(RuntimeError, match="from before this call.*gpusample.DataLoader"):
         mixture.reweight({"books": 1})

@@ -12,8 +12,9 @@ import torch.distributed as dist
 from . import callers
 from .distributed import has_process_group
 
-_made: collections.Counter[Any] = collections.Counter()
+_used: collections.Counter[Any] = collections.Counter()  # for the lines of code that made them
 _inherited: Any = None  # the parent's process group, whose connection a forked child must leave alone
+_WITHDRAWN = "withdrawn"
 
 
 def _note_fork() -> None:
@@ -26,60 +27,45 @@ if hasattr(os, "register_at_fork"):
 
 
 class Agreement:
-    """One thing that all ranks make. They know it by the lines of code that made it, and how often those had run.
+    """One thing that all ranks make. They know it by the lines of code that made it, and by how many things from those
+    lines were compared before it. So an extra sampler that one rank only peeks at is not taken for a disagreement."""
 
-    So an extra sampler on one rank, or another order of use, is not taken for a disagreement.
-    """
-
-    mine = _key = ""
-    _looks = 3  # the rank that writes to the store first must read it again to see a disagreement
+    _number = 0
 
     def __init__(self, origin: Any = None) -> None:
         frames = itertools.islice(callers.users_frames(), 2)
-        origin = origin or tuple((frame.f_code.co_qualname, frame.f_lineno) for frame in frames)
-        _made[origin] += 1
-        self._name = origin, _made[origin]
+        self._origin = origin or tuple((frame.f_code.co_qualname, frame.f_lineno) for frame in frames)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Agreement, (self._name,)  # a copy may be given another seed
+        return Agreement, (("a copy of", self._origin),)  # which may be given another seed
 
-    def about(self, subject: Any) -> "Agreement":
-        """A further one of the same thing."""
-        other = object.__new__(Agreement)
-        other._name = self._name, subject
-        return other
-
-    def _key_of(self, topic: Any) -> str:
+    def _exchange(self, topic: Any, expected: str | None, new: str) -> str | None:
+        """Replace the topic's value if it is the one `expected`, and give the value that it then has."""
+        if not has_process_group() or dist.group.WORLD is _inherited:
+            return None
+        if not self._number:
+            _used[self._origin] += 1
+            self._number = _used[self._origin]
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")  # a store may outlive its ranks
-        return "gpusample/" + hashlib.blake2b(repr((self._name, topic, attempt)).encode()).hexdigest()[:24]
-
-    def state(self, topic: Any, mine: str) -> str | None:
-        """Say this rank's value, once. The result is another rank's on the same topic, if that is known to differ."""
-        self._key, self.mine = self._key_of(topic), mine
-        return self.look()
-
-    def overhear(self, topic: Any) -> str | None:
-        """What another rank has said, if any has."""
-        with contextlib.suppress(RuntimeError):  # the store has gone
-            store, key = dist.distributed_c10d._get_default_store(), self._key_of(topic)
-            if dist.group.WORLD is not _inherited and store.check([key]):
-                return store.get(key).decode()
+        key = (
+            "gpusample/" + hashlib.blake2b(repr((self._origin, self._number, topic, attempt)).encode()).hexdigest()[:24]
+        )
+        with contextlib.suppress(RuntimeError):  # the store has gone, or cannot compare: no reason to stop training
+            store = dist.distributed_c10d._get_default_store()
+            if expected is not None:
+                return store.compare_set(key, expected, new).decode()
+            return store.get(key).decode() if store.check([key]) else None
         return None
 
-    def look(self) -> str | None:
-        """The same result, perhaps known by now."""
-        if not (self._key and self._looks and has_process_group()) or dist.group.WORLD is _inherited:
-            return None
-        self._looks -= 1
-        try:
-            store, second = dist.distributed_c10d._get_default_store(), f"{self._key}/second"
-            if (other := store.compare_set(self._key, "", self.mine).decode()) != self.mine:
-                store.set(second, self.mine)
-            elif store.check([second]):
-                other = store.get(second).decode()
-            else:
-                return None
-        except RuntimeError:  # the store has gone, or cannot compare; that is no reason to stop training
-            other = None
-        self._looks = 0
-        return other
+    def state(self, topic: Any, mine: str) -> str | None:
+        """Say this rank's value. The result is what another rank has said on that topic before, if it differs."""
+        other = self._exchange(topic, "", mine)
+        return None if other in (mine, _WITHDRAWN) else other
+
+    def withdraw(self, topic: Any, mine: str) -> None:
+        """From now on, no rank is held to what this one has said."""
+        self._exchange(topic, mine, _WITHDRAWN)
+
+    def overhear(self, topic: Any) -> str | None:
+        """What another rank has said, if any has. It gives this thing no number."""
+        return self._exchange(topic, None, "") if self._number else None

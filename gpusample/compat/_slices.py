@@ -1,5 +1,7 @@
 """Endless sequences that belong to one rank."""
 
+from typing import Any
+
 from ..basics import checks
 from ..devices.choice import Device
 from ..orders.permutation import SliceOrder
@@ -29,7 +31,8 @@ class SliceSampler(Sampler):
             raise ValueError(f"the slice {cut.start}::{cut.step} of {size} items is empty: there is nothing to yield")
         description = f"slice size={size} num_replicas={cut.step} outer={outer} inner={inner}"
         order = SliceOrder(description, count, count, size if outer else 0, inner, *cut, dataset_size=size)
-        super().__init__(Schedule(order, Ranks(0, 1), seed=seed, endless=True, device=device, presharded=cut))
+        options: dict[str, Any] = {"seed": seed, "endless": True, "device": device, "presharded": cut}
+        super().__init__(Schedule(order, Ranks(0, 1), succession="same_epoch", **options))
 
     def set_epoch(self, epoch: int) -> None:
         """Does nothing: the originals have no epochs.

@@ -1,11 +1,15 @@
 """What the integrations have in common."""
 
+import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
+
+from torch.utils import data
 
 from ..basics import callers
 from ..loaders.data import DataLoader
 from ..loaders.tensor import TensorLoader
+from ..reading.plan import FINISHED, Plan, Point
 from ..reading.ranks import Ranks
 from ..reading.schedule import Schedule, Scheduled, sampler_of, schedule_of
 from ..samplers.base import SharesState
@@ -19,6 +23,52 @@ def schedule_in(loader: Any) -> Schedule | None:
         if isinstance(candidate, Scheduled):
             return schedule_of(candidate)
     return None
+
+
+_SETTINGS = (
+    "collate_fn multiprocessing_context num_workers persistent_workers pin_memory prefetch_factor worker_init_fn"
+)
+
+
+def settings_of(loader: Any) -> dict[str, Any]:
+    """Those of a `DataLoader` that have nothing to do with its order."""
+    return {name: getattr(loader, name) for name in _SETTINGS.split()}
+
+
+def as_ours(loader: Any) -> Any:
+    """A gpusample loader in place of torch's or torchdata's with a gpusample sampler, which workers would run ahead of.
+
+    Any other loader stays, and so does one with something that gpusample's cannot do.
+    """
+    stock = isinstance(loader, data.DataLoader) and type(loader).__module__.startswith(("torch.", "torchdata."))
+    if not (stock and schedule_in(loader) and loader.in_order) or (is_stateful(loader) and is_stateful(loader.dataset)):
+        return loader
+    order = {"batch_size": loader.batch_size, "sampler": loader.sampler, "drop_last": loader.drop_last}
+    if loader.batch_size is None and loader.batch_sampler is not None:
+        order = {"batch_sampler": loader.batch_sampler}
+    with contextlib.suppress(TypeError):  # a sampler or batch sampler of the user's stands in between
+        return DataLoader(
+            loader.dataset, timeout=loader.timeout, generator=loader.generator, **order, **settings_of(loader)
+        )
+    return loader
+
+
+def is_stateful(thing: Any) -> bool:
+    return hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")
+
+
+def go_on(schedule: Schedule) -> None:
+    """Call before each of a trainer's epochs. The next loop starts at the state's place, whatever came before."""
+    epoch, position = (track := schedule.progress.now()).point
+    plan = Plan(track.plan.succession, Point(epoch + (position == FINISHED), 0))
+    schedule.progress.restart(plan.load(track.point) if 0 < position < FINISHED else plan)
+
+
+def end_epoch(schedule: Schedule) -> None:
+    """The trainer has cut its epoch short. After a load, a seek or a skip, the sampler is where it was sent."""
+    track = schedule.progress.now()
+    if track.followed and schedule.length and track.point.position != FINISHED:
+        schedule.go_to(track.point.epoch, schedule.length)
 
 
 def adopt_ranks(schedule: Schedule, rank: int, world: int, processes: int) -> None:
@@ -37,9 +87,12 @@ def adopt_ranks(schedule: Schedule, rank: int, world: int, processes: int) -> No
 class PlacedLoader(SharesState):
     """A gpusample loader whose batches are moved to a trainer's device."""
 
-    def __init__(self, loader: DataLoader[Any] | TensorLoader, move: Callable[[Any], Any]) -> None:
-        if not isinstance(loader, DataLoader | TensorLoader):
-            raise TypeError(f"loader must be a gpusample DataLoader or TensorLoader, got {type(loader).__name__}")
+    def __init__(self, loader: Any, move: Callable[[Any], Any]) -> None:
+        if not isinstance(loader := as_ours(loader), DataLoader | TensorLoader):
+            raise TypeError(
+                "loader must be a gpusample DataLoader or TensorLoader, or torch's or torchdata's DataLoader with a "
+                f"gpusample sampler, got {type(loader).__module__}.{type(loader).__name__}"
+            )
         self.loader = self._source = loader
         self.move = move
         self.sampler = sampler_of(loader.sampler)

@@ -11,7 +11,6 @@ from accelerate.utils import gather_object, recursively_apply, send_to_device
 from ..diagnostics.loops import watch_of
 from ..diagnostics.trainers import check_version, model_parallel_size
 from ..loaders.data import DataLoader
-from ..loaders.tensor import TensorLoader
 from ..reading.schedule import schedule_of
 from ._shared import PlacedIterator, PlacedLoader, adopt_ranks
 
@@ -45,7 +44,7 @@ def split_batch(batch_size: int | None, world: int) -> int:
 
 
 class _PreparedLoader(PlacedLoader):
-    def __init__(self, accelerator: Accelerator, loader: DataLoader[Any] | TensorLoader) -> None:
+    def __init__(self, accelerator: Accelerator, loader: Any) -> None:
         move = functools.partial(send_to_device, device=accelerator.device, non_blocking=accelerator.non_blocking)
         super().__init__(loader, move)
         self.accelerator = accelerator
@@ -164,7 +163,7 @@ def _gather_for_metrics(
     return trim(gathered) if of_objects else recursively_apply(trim, gathered)
 
 
-def prepare_loader(accelerator: Accelerator, loader: DataLoader[Any] | TensorLoader) -> _PreparedLoader:
+def prepare_loader(accelerator: Accelerator, loader: Any) -> _PreparedLoader:
     """Use in place of `accelerator.prepare(loader)`, which would shard the loader again.
 
     The loader gets the accelerator's data-parallel ranks, and follows its `split_batches`.
@@ -172,7 +171,7 @@ def prepare_loader(accelerator: Accelerator, loader: DataLoader[Any] | TensorLoa
     Args:
         accelerator: Its `save_state` and `load_state` will cover the loader. Inside a loop over the loader, its
             `gather_for_metrics` will give each sample's row once, in the sampler's order.
-        loader: A gpusample `DataLoader` or `TensorLoader`.
+        loader: A gpusample `DataLoader` or `TensorLoader`, or torch's or torchdata's loader with a gpusample sampler.
 
     Returns:
         A loader with the same state and `set_epoch`, whose batches are on the accelerator's device.
@@ -184,7 +183,7 @@ def prepare_loader(accelerator: Accelerator, loader: DataLoader[Any] | TensorLoa
         [[0, 1], [2, 3]]
     """
     prepared = _PreparedLoader(accelerator, loader)
-    schedule = schedule_of(loader)
+    schedule, loader = schedule_of(prepared), prepared.loader
     adopt_ranks(schedule, *data_parallel(accelerator), accelerator.num_processes)
     if accelerator.split_batches and (world := schedule.ranks.resolve()[1]) > 1:
         batches: Any = loader.batch_sampler or loader.sampler if isinstance(loader, DataLoader) else loader

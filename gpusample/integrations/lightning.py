@@ -1,5 +1,6 @@
 """gpusample's samplers under Lightning's Trainer and Fabric."""
 
+import contextlib
 import functools
 import importlib
 import importlib.util
@@ -9,11 +10,11 @@ from typing import Any, NamedTuple
 from ..basics import callers
 from ..diagnostics import trainers
 from ..diagnostics.loops import watch_of
-from ..loaders.data import DataLoader
-from ..loaders.tensor import TensorLoader
+from ..reading.cursor import Cursor, batching_of
 from ..reading.schedule import Schedule, schedule_of
+from ..reading.state import KEYS, OtherSequence, State
 from ..samplers.base import SharesState
-from ._shared import PlacedLoader, adopt_ranks, schedule_in
+from ._shared import PlacedLoader, adopt_ranks, as_ours, end_epoch, go_on, is_stateful, schedule_in
 
 __all__ = ["SamplerCallback", "setup_loader"]
 
@@ -35,31 +36,41 @@ class _TrainingLoader(NamedTuple):
     schedule: Schedule
     cycles: int  # the sampler's epochs in one of Lightning's
 
-    def go_to(self, epoch: int, batches: int = 0) -> None:
-        """To where it is after that many batches of one of Lightning's epochs."""
+    def state(self) -> State | None:
+        """There is none while the workers of a loader that gpusample could not replace are ahead."""
+        cursor = self.schedule.progress.now().followed
+        return None if cursor and cursor.ahead else self.schedule.state_dict()
+
+    def start_at(self, epoch: int) -> None:
+        """Unless the user has loaded a place."""
+        self.schedule.progress.paused = False
+        self.schedule.progress.set_epoch(epoch)
+        self.schedule.progress.paused = True
+
+    def resume(self, state: State, reloaded: bool) -> None:
+        """A sampler that Lightning has `reloaded` between two epochs may be meant to differ from the one saved."""
+        if not (reloaded and self.schedule.seeded and self.schedule.seed != state["seed"]):
+            with contextlib.suppress(*[OtherSequence] * reloaded):
+                return self.schedule.load_state_dict(state)
+        self.start_at(state["epoch"] + (state["position"] > 0))
+
+    def count_to(self, epoch: int, batches: int) -> None:
+        """For a checkpoint that lacks its place: go to where so many batches of one of Lightning's epochs leave it."""
         cycle, batches = divmod(batches, len(self.loader)) if self.cycles > 1 else (0, batches)
         length, position = self.schedule.length, batches and batches * trainers.global_batch(self.schedule, self.loader)
         self.schedule.go_to(epoch * self.cycles + cycle, position if length is None else min(position, length))
 
-    def resume(self, state: Any, epoch: int, batches: Any) -> None:
-        """`batches` is Lightning's count of them, or None between two epochs."""
-        if state and not self.schedule.seeded and "seed" in state:
-            self.schedule.set_seed(state["seed"])
-        if state and " reweights=" in state.get("order", ""):  # only a load brings them back
-            self.loader.load_state_dict(state)
-        if batches is None:
-            self.go_to(epoch)
-        elif batches.is_last_batch:  # which comes early under limit_train_batches
-            self.go_to(epoch, len(self.loader))
-        elif state is None:
-            self.go_to(epoch, batches.current.processed)
-        else:
-            self.loader.load_state_dict(state)
+
+def _sampler_state(saved: Any) -> State | None:
+    """The one in a loader's state. torchdata's has it inside, and with some settings it is from an earlier step."""
+    if not isinstance(saved, dict) or saved.get("_steps_since_snapshot"):
+        return None
+    return saved if tuple(saved) == KEYS else next(filter(None, map(_sampler_state, saved.values())), None)
 
 
 def _feeds(trainer: Any) -> Iterator[_TrainingLoader]:
     combined = trainer.fit_loop._combined_loader
-    for number, loader in enumerate(combined.flattened):
+    for number, loader in enumerate(combined.flattened if combined is not None else ()):
         if schedule := schedule_in(loader):
             yield _TrainingLoader(number, loader, schedule, trainers.cycles(combined, loader))
 
@@ -77,19 +88,25 @@ def _correct(loop: dict[str, Any], epoch: int) -> None:
         batches.update(current=dict.fromkeys(batches["current"], 0), is_last_batch=False)
         batches["total"]["completed"] += unclosed
         loop["epoch_loop.state_dict"]["_batches_that_stepped"] += unclosed
-        loop["state_dict"].pop("combined_loader", None)  # the next epoch may have other loaders
 
 
-def _is_stateful(loader: Any) -> bool:
-    return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+def _follow(feed: _TrainingLoader, counts: Any, fetcher: Any) -> None:
+    """After a load, a seek or a skip, set Lightning's count of this epoch's batches by what the sampler has left."""
+    source = getattr(feed.loader, "_source", None)
+    left = Cursor(feed.schedule.outline(feed.schedule.place()), batching_of(source)).last
+    if source is not None and left is not None:
+        limited = fetcher.length < len(feed.loader)  # limit_train_batches counts those that were trained on
+        done = max(fetcher.length - left, counts.ready if limited else 0)
+        counts.ready = counts.started = counts.processed = counts.completed = done
+        fetcher.fetched, fetcher.done = done, done >= fetcher.length
 
 
 class SamplerCallback(_Callback):
     """Makes Lightning's `Trainer` exact with gpusample's samplers, in gpusample's, torch's or torchdata's loader.
 
-    The samplers get the strategy's data-parallel ranks. A run resumes at its next batch from any checkpoint, also
-    after `max_steps`, `max_time` or `should_stop`. The shorter of several loaders has a new order in each cycle, and
-    `predict` gives each item once.
+    The samplers get the strategy's data-parallel ranks. Every checkpoint has their states, and a run resumes at its
+    next batch from any, also after `max_steps`, `max_time` or `should_stop`. A `skip`, a `seek` or a `reweight` works
+    as in a plain loop. The shorter of several loaders has a new order in each cycle. `predict` gives each item once.
 
     Example:
         >>> import lightning
@@ -98,31 +115,39 @@ class SamplerCallback(_Callback):
 
     def __init__(self) -> None:
         self._epoch: int | None = None  # that of the last batch trained on
-        self._states: list[Any] | None = None  # the training loaders', from a checkpoint until they are loaded
+        self._saved: dict[str, Any] | None = None  # what a checkpoint says of the loaders, until they are loaded
+        self._within = False  # whether the coming epoch is one that a checkpoint was saved in
+        self._feeds: list[_TrainingLoader] = []
+        self._stateless: set[int] = set()  # the ids of the loaders that stand in for torch's
         self._undo: list[Callable[[], Any]] = []
-        self._placed: list[Schedule] = []  # those that are already at the start of the coming epoch
 
     def _set(self, holder: Any, name: str, value: Any) -> None:
         """Until the trainer has finished."""
         self._undo.append(functools.partial(setattr, holder, name, getattr(holder, name)))
         setattr(holder, name, value)
 
+    def _wrap(self, holder: Any, name: str, wrapper: Callable[..., Any], trainer: Any) -> None:
+        self._set(holder, name, functools.partial(wrapper, trainer, getattr(holder, name)))
+
     def _take_on(self, trainer: Any, process: Callable[[Any], Any], loader: Any) -> Any:
         if schedule := schedule_in(loader):
             _adopt(schedule, trainer.strategy)
             self._set(watch_of(schedule), "integrated", True)
-            if trainer.training and trainer.reload_dataloaders_every_n_epochs and not schedule.seeded:
-                callers.warn("each reload gives this gpusample sampler another seed, so no resume is exact: pass seed=")
             if trainer.predicting:
                 self._set(schedule, "pad", False)
                 self._set(schedule, "drop_last", False)
+            elif trainer.training:
+                self._set(schedule.progress, "paused", True)
+                given, loader = loader, as_ours(loader)
+                self._stateless |= set() if is_stateful(given) else {id(loader)}
         return process(loader)
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        strategy = trainer.strategy  # unlike a callback, it sees each loader before Lightning takes its length
-        self._set(
-            strategy, "process_dataloader", functools.partial(self._take_on, trainer, strategy.process_dataloader)
-        )
+        """Lightning has no hook for a loader before it takes its length, nor for the time just before a fetch."""
+        trainers.check_version(type(trainer.fit_loop).__module__.partition(".")[0])
+        self._wrap(trainer.strategy, "process_dataloader", self._take_on, trainer)
+        self._wrap(trainer.fit_loop.epoch_loop, "on_run_start", self._start_epoch, trainer)
+        self._wrap(trainer.fit_loop.epoch_loop, "advance", self._take_step, trainer)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: Any) -> None:
         while self._undo:
@@ -131,61 +156,109 @@ class SamplerCallback(_Callback):
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self.teardown(trainer, pl_module, None)
 
-    def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
-        self._epoch, self._placed = trainer.fit_loop.epoch_progress.current.processed, []
-
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        checkpoint["gpusample"] = {"epoch": self._epoch}
+        states = self._saved.get("samplers") if self._saved else {feed.number: feed.state() for feed in self._feeds}
+        checkpoint["gpusample"] = {"epoch": self._epoch, "samplers": states}
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if trainer.state.fn != "fit" or "loops" not in checkpoint:
             return
         loop = checkpoint["loops"]["fit_loop"]
-        self._states = loop["state_dict"].get("combined_loader", [])
-        epochs = [state["epoch"] for state in self._states if {"format", "order", "epoch"} <= state.keys()]
-        self._epoch = checkpoint.get("gpusample", {"epoch": min(epochs, default=None)})["epoch"]
+        loaders = loop["state_dict"].pop("combined_loader", [])  # which Lightning loads too early, or not at all
+        epochs = [state["epoch"] for state in loaders if tuple(state) == KEYS]
+        self._saved = {"epoch": min(epochs, default=None), "loaders": loaders} | checkpoint.get("gpusample", {})
+        self._epoch = self._saved["epoch"]
         if self._epoch is not None:
             _correct(loop, self._epoch)
 
-    def _cycle(self, feed: _TrainingLoader) -> None:
-        if feed.cycles > 1 and not feed.schedule.progress.cycling:
-            feed.schedule.progress.cycle(True)
-            self._undo.append(functools.partial(feed.schedule.progress.cycle, False))
+    def _meet(self, trainer: Any) -> None:
+        """A sampler that is new to this run starts at the epoch after its forerunner's, or else at Lightning's."""
+        known, self._feeds = {feed.number: feed.schedule for feed in self._feeds}, list(_feeds(trainer))
+        for feed in self._feeds:
+            if (old := known.get(feed.number)) is not feed.schedule:
+                epoch, position = old.progress.now().point if old else (trainer.current_epoch * feed.cycles, 0)
+                feed.start_at(epoch + (position > 0))
+
+    def _resume(self, trainer: Any, saved: dict[str, Any]) -> None:
+        loaders, progress = trainer.fit_loop._combined_loader.flattened, trainer.fit_loop.epoch_progress.current
+        epoch, batches = progress.processed, trainer.fit_loop.epoch_loop.batch_progress
+        self._within = within = epoch < progress.started if self._epoch is None else epoch == self._epoch
+        stateful = [number for number, loader in enumerate(loaders) if is_stateful(loader)]
+        if len(stateful) != len(saved["loaders"]):
+            stateful = [number for number in stateful if id(loaders[number]) not in self._stateless]
+        own = dict(zip(stateful, saved["loaders"], strict=True)) if len(stateful) == len(saved["loaders"]) else {}
+        for number, state in own.items() if within else ():
+            if not isinstance(loaders[number], SharesState):
+                loaders[number].load_state_dict(state)
+        for feed in self._feeds:
+            exact = (saved.get("samplers") or {}).get(feed.number)
+            if state := exact or _sampler_state(own.get(feed.number)):
+                feed.resume(state, bool(trainer.reload_dataloaders_every_n_epochs) and not within)
+            if not (exact or (state and within and not batches.is_last_batch)):
+                last = len(feed.loader) if within and batches.is_last_batch else None  # early, under a limit
+                feed.count_to(epoch, last or batches.current.processed * within)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        """Lightning has made its iterators by now, perhaps before it loaded the states or set the epoch."""
-        loop, states, self._states = trainer.fit_loop, self._states, None
-        progress, combined, feeds = loop.epoch_progress.current, loop._combined_loader, list(_feeds(trainer))
-        epoch, batches = progress.processed, loop.epoch_loop.batch_progress
-        within = states is not None and (epoch < progress.started if self._epoch is None else epoch == self._epoch)
-        stateful = [number for number, loader in enumerate(combined.flattened) if _is_stateful(loader)]
-        saved = dict(zip(stateful, states, strict=True)) if states and len(states) == len(stateful) else {}
-        self._placed = [feed.schedule for feed in feeds]
-        if not feeds:
+        saved, self._saved = self._saved, None
+        self._feeds = self._feeds if trainer.global_step and not saved else []  # a second fit goes on
+        self._meet(trainer)
+        if not self._feeds:
             callers.warn("gpusample's SamplerCallback does nothing, since no training loader has a gpusample sampler")
-        for feed in feeds:
-            self._cycle(feed)
-            if states is not None or epoch:
-                feed.resume(saved.get(feed.number), epoch, batches if within else None)
-                if not isinstance(feed.loader, SharesState):  # gpusample's own iterators have not started yet
-                    combined._iterator.iterators[feed.number] = iter(feed.loader)
+        for feed in self._feeds:
+            self._set(feed.schedule.progress, "paused", True)
+        if saved:
+            self._resume(trainer, saved)
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
-        for feed in _feeds(trainer):
-            if feed.cycles > 1 and feed.schedule not in self._placed:
-                self._cycle(feed)
-                feed.go_to(trainer.fit_loop.epoch_progress.current.processed)
+        self._meet(trainer)
+
+    def _pause(self, paused: bool) -> None:
+        for feed in self._feeds:
+            feed.schedule.progress.paused = paused
+
+    def _start_epoch(self, trainer: Any, stock: Callable[[Any], None], fetcher: Any) -> None:
+        """Each sampler goes on from its state. Only a `set_epoch` with another number than Lightning's is heeded."""
+        combined, within, self._within = trainer.fit_loop._combined_loader, self._within, False
+        self._pause(False)
+        for feed in () if within else self._feeds:
+            go_on(feed.schedule)
+            if (asked := feed.schedule.progress.unheeded) not in (None, trainer.current_epoch):
+                feed.schedule.progress.set_epoch(asked)
+                go_on(feed.schedule)
+        early = combined._iterator  # Lightning may have made it before the states were loaded
+        stock(fetcher)
+        for number, loader in enumerate(combined.flattened) if combined._iterator is early else ():
+            if not isinstance(loader, SharesState) and (schedule_in(loader) or (within and is_stateful(loader))):
+                early.iterators[number] = iter(loader)
+
+    def _take_step(self, trainer: Any, stock: Callable[[Any], None], fetcher: Any) -> None:
+        alone = len(trainer.fit_loop._combined_loader.flattened) == 1 and fetcher.length
+        for feed in self._feeds if alone else ():
+            if feed.schedule.progress.track.resumes:
+                _follow(feed, trainer.fit_loop.epoch_loop.batch_progress.current, fetcher)
+        self._pause(False)
+        try:
+            stock(fetcher)
+        finally:
+            self._pause(True)
+
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, *_: Any) -> None:
+        self._epoch = trainer.current_epoch
+        if not hasattr(trainer.fit_loop._data_fetcher, "_batch"):  # or training_step does its own fetching
+            self._pause(True)
+            self.on_train_epoch_end(trainer, pl_module)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        self._placed = []
+        for feed in self._feeds if trainer.is_last_batch else ():  # which comes early under limit_train_batches
+            end_epoch(feed.schedule)
 
 
-def setup_loader(fabric: Any, loader: DataLoader[Any] | TensorLoader) -> PlacedLoader:
+def setup_loader(fabric: Any, loader: Any) -> PlacedLoader:
     """Use in place of `fabric.setup_dataloaders(loader)`, which hides the state and sets the epoch from its own count.
 
     Args:
         fabric: A launched `Fabric`. The loader gets its data-parallel ranks.
-        loader: A gpusample `DataLoader` or `TensorLoader`.
+        loader: A gpusample `DataLoader` or `TensorLoader`, or torch's or torchdata's loader with a gpusample sampler.
 
     Returns:
         A loader with the same state and `set_epoch`, whose batches are on Fabric's device. `fabric.save` and
@@ -199,5 +272,5 @@ def setup_loader(fabric: Any, loader: DataLoader[Any] | TensorLoader) -> PlacedL
     """
     trainers.check_version(type(fabric).__module__.partition(".")[0])
     placed = PlacedLoader(loader, fabric.to_device)
-    _adopt(schedule_of(loader), fabric.strategy)
+    _adopt(schedule_of(placed), fabric.strategy)
     return placed

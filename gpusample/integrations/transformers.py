@@ -1,6 +1,8 @@
 """The Hugging Face Trainer, and the trainers built on it, on a gpusample loader."""
 
 import contextlib
+import math
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,27 +12,19 @@ from torch.utils.data import IterableDataset
 from transformers.trainer_callback import ExportableState
 
 from ..basics import callers
+from ..diagnostics.loops import watch_of
 from ..diagnostics.trainers import check_version
 from ..loaders.data import DataLoader
 from ..loaders.packed import PackedDataset
+from ..reading.plan import FINISHED
 from ..reading.schedule import Schedule, schedule_of
 from ..reading.state import OtherSequence
 from ..samplers.base import Sampler
-from ._shared import adopt_ranks
+from ._shared import adopt_ranks, end_epoch, go_on, settings_of
 from ._trainers_order import TrainersOrder
 from .accelerate import data_parallel, split_batch
 
 __all__ = ["Trainer", "TrainerMixin"]
-
-_LOADER_SETTINGS = (
-    "collate_fn",
-    "multiprocessing_context",
-    "num_workers",
-    "persistent_workers",
-    "pin_memory",
-    "prefetch_factor",
-    "worker_init_fn",
-)
 
 
 def _ours(loader: Any) -> DataLoader[Any]:
@@ -51,12 +45,28 @@ def _gives_batches(schedule: Schedule) -> bool:
     return any(isinstance(item, list) for item in first)
 
 
+class _Step(int):
+    """A checkpoint's global step, from which the Trainer works out its epoch and its place in that by `//` and `%`.
+
+    That assumes that no epoch was cut short, as by a skip. This answers from the count of epochs that was saved.
+    """
+
+    epochs: float
+
+    def __floordiv__(self, steps_an_epoch: int) -> int:
+        return int(self.epochs)
+
+    def __mod__(self, steps_an_epoch: int) -> int:
+        return int(self.epochs % 1 * steps_an_epoch + 1e-3)
+
+
 class GpusampleState(transformers.TrainerCallback, ExportableState):
     """Keeps the loader's state in a checkpoint's trainer_state.json, under this class's name."""
 
     loader: DataLoader[Any] | None = None
     wrapper: Any = None
     global_batch = 0
+    epochs: int | None = None  # the number that the Trainer had planned, if it has been allowed more
 
     def state(self) -> dict[str, Any]:
         saved = {} if self.loader is None else {"sampler": self.loader.state_dict(), "global_batch": self.global_batch}
@@ -65,6 +75,7 @@ class GpusampleState(transformers.TrainerCallback, ExportableState):
         return {"args": {}, "attributes": {}, **saved}
 
     def on_train_begin(self, args: Any, state: Any, control: Any, train_dataloader: Any = None, **_: Any) -> None:
+        state.global_step, state.num_train_epochs = int(state.global_step), self.epochs or state.num_train_epochs
         if isinstance(getattr(train_dataloader, "dataset", None), IterableDataset):
             return
         self.wrapper, self.loader = train_dataloader, (loader := _ours(train_dataloader))
@@ -73,8 +84,28 @@ class GpusampleState(transformers.TrainerCallback, ExportableState):
         saved = state.stateful_callbacks.setdefault(type(self).__name__, {})
         if state.global_step and not args.ignore_data_skip:
             self._resume(loader, saved)
-        elif state.global_step:
-            loader.set_epoch(int(state.epoch or 0))  # the Trainer does not reach a loader that is wrapped
+        else:
+            loader.set_epoch(int(state.epoch or 0))
+        watch_of(loader).integrated = True
+        self.pause(True)
+
+    def pause(self, paused: bool) -> None:
+        if self.loader is not None:
+            schedule_of(self.loader).progress.paused = paused
+
+    def on_epoch_begin(self, *_: Any, **__: Any) -> None:
+        if self.loader is not None:
+            go_on(schedule_of(self.loader))
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        """An epoch that the Trainer or the sampler ends early ends for both."""
+        if self.loader is not None and not getattr(self.wrapper, "micro_batches", None):
+            if control.should_epoch_stop:
+                end_epoch(schedule_of(self.loader))
+            if schedule_of(self.loader).progress.now().point.position == FINISHED:
+                control.should_epoch_stop, state.epoch = True, float(math.ceil(state.epoch or 0))
+
+    on_epoch_end = on_step_end
 
     def _resume(self, loader: DataLoader[Any], saved: dict[str, Any]) -> None:
         if "sampler" not in saved or "unfinished" in saved:
@@ -134,6 +165,7 @@ class TrainerMixin:
     accelerator: Any
     data_collator: Any
     model: Any
+    state: Any
     train_dataset: Any
 
     def __init_subclass__(cls, **keywords: Any) -> None:
@@ -145,11 +177,54 @@ class TrainerMixin:
         check_version("transformers")
         super().__init__(*args, **kwargs)
         self.train_sampler = train_sampler
-        self.add_callback(GpusampleState())  # type: ignore[attr-defined]
+        self._gpusample = GpusampleState()
+        self.add_callback(self._gpusample)  # type: ignore[attr-defined]
 
     def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
-        with _resuming_through(self):
-            return super()._inner_training_loop(*args, **kwargs)  # type: ignore[misc]
+        try:
+            with _resuming_through(self):
+                return super()._inner_training_loop(*args, **kwargs)  # type: ignore[misc]
+        finally:
+            self._gpusample.pause(False)
+
+    def set_initial_training_values(self, args: Any, dataloader: Any, *rest: Any) -> tuple[Any, ...]:
+        """Plan the run as the trainer does, but let `max_steps` alone end it, since a skip makes an epoch shorter.
+
+        Args:
+            args: The training arguments.
+            dataloader: The loader to train on.
+            rest: Whatever else this version of the trainer passes.
+
+        Returns:
+            The trainer's values, of which the first is the most epochs.
+        """
+        epochs, *others = super().set_initial_training_values(args, dataloader, *rest)  # type: ignore[misc]
+        self._counts_epochs = epochs < sys.maxsize and not isinstance(self.train_dataset, IterableDataset)
+        self._gpusample.epochs = epochs
+        return sys.maxsize if self._counts_epochs and args.max_steps > 0 else epochs, *others
+
+    def _load_callback_state(self) -> None:
+        super()._load_callback_state()  # type: ignore[misc]
+        handler = self.callback_handler  # type: ignore[attr-defined]
+        handler.callbacks = [self._gpusample if isinstance(one, GpusampleState) else one for one in handler.callbacks]
+        if self._counts_epochs and self.state.epoch:
+            self.state.global_step = _Step(self.state.global_step)
+            self.state.global_step.epochs = self.state.epoch
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        """Fetch a step's batches. Any other loop over the loader, such as a callback's, does not move its state.
+
+        Args:
+            args: Those of the trainer's method.
+            kwargs: Those of the trainer's method.
+
+        Returns:
+            What that returns.
+        """
+        self._gpusample.pause(False)
+        fetched = super().get_batch_samples(*args, **kwargs)  # type: ignore[misc]
+        self._gpusample.pause(True)
+        return fetched
 
     def get_train_dataloader(self) -> DataLoader[Any]:
         """Build the loader to train on.
@@ -178,15 +253,14 @@ class TrainerMixin:
         adopt_ranks(schedule := schedule_of(sampler), rank, world, self.accelerator.num_processes)
         if schedule.ranks.resolve()[1] * schedule.presharded.step < world:
             callers.warn("ranks will train on the same samples: leave num_replicas out of this gpusample sampler")
-        settings = {name: getattr(theirs, name) for name in _LOADER_SETTINGS}
+        settings = settings_of(theirs)
         if isinstance(theirs.dataset, PackedDataset):
             if type(self.data_collator) is transformers.DataCollatorWithPadding:  # the default with a tokenizer
                 settings["collate_fn"] = None  # its mask would let documents attend to each other
             if getattr(getattr(self.model, "config", None), "use_cache", False):
                 callers.warn("set model.config.use_cache = False, or the documents that gpusample packs see each other")
         if _gives_batches(schedule):
-            if stock.drop_last and not schedule.drop_last:
-                callers.warn("dataloader_drop_last does not reach gpusample's train_sampler: give that drop_last=True")
+            schedule.drop_last |= stock.drop_last
             return DataLoader(theirs.dataset, batch_sampler=sampler, **settings)
         return DataLoader(theirs.dataset, size, sampler=sampler, drop_last=stock.drop_last, **settings)
 

@@ -11,7 +11,6 @@ from ..diagnostics import loops, trainers
 from ..reading.cursor import batching_of
 from ..reading.reader import Reader
 from ..reading.schedule import sampler_of, schedule_of
-from ..reading.state import State
 from ..samplers.attributes import Fixed, Ignored, Setting, argument
 from ..samplers.base import Sampler, SharesState
 from . import seeding
@@ -159,15 +158,6 @@ class DataLoader(SharesState, torch.utils.data.DataLoader[Item]):
         if name == "in_order" and not value:
             raise ValueError(_ANY_ORDER)
         super().__setattr__(name, value)
-
-    def state_dict(self) -> State:
-        """Save the place after the last batch that was delivered, whatever has been prepared beyond it.
-
-        Returns:
-            Five plain values, equal on all ranks, that resume with any batch size and any number of ranks.
-        """
-        loops.check_reader(self._schedule, self._source)
-        return super().state_dict()
 
     @property
     def _index_sampler(self) -> Any:

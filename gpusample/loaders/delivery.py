@@ -1,11 +1,11 @@
 """A loader's iterator."""
 
+import weakref
 from collections.abc import Callable, Iterator, Sized
 from typing import Any, Generic, Protocol, TypeVar
 
 import torch
 
-from ..diagnostics.loops import check_cycle
 from ..reading.reader import Reader
 
 Batch = TypeVar("Batch", covariant=True)
@@ -34,7 +34,7 @@ class Delivery(Iterator[Batch], Generic[Batch]):
 
     def __init__(self, source: Any, supply: Callable[[Reader], Supply[Batch]], loader: Sized) -> None:
         self._reader, self._open, self._loader = Reader(source, loader), supply, loader
-        check_cycle(self._reader.schedule)
+        self._reader.iterator = weakref.ref(self)
 
     def __len__(self) -> int:
         return len(self._loader)
@@ -54,10 +54,10 @@ class Delivery(Iterator[Batch], Generic[Batch]):
             return torch.compiler.disable(Delivery.__next__)(self)
         reader, supply = self._reader, None
         try:
-            if reader.sync() or not (self._supply and self._supply.usable):
+            changed = reader.sync()
+            if self._supply and (changed or reader.finished or not self._supply.usable):
                 self._close()
             if reader.finished:
-                self._close()
                 reader.end()
                 raise StopIteration
             supply = self._supply = self._supply or self._open(reader)

@@ -1,7 +1,8 @@
 """How far one iteration has got."""
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from types import CodeType
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -13,6 +14,8 @@ from .shard import Shard
 # "ended": its loop was told that there is no more. "failed": it was dropped at an item that could not be loaded, which
 # a resume must try again. "redirected": a load has sent its loop elsewhere.
 Status = Literal["running", "ended", "dropped", "failed", "redirected"]
+
+Place = tuple[int, CodeType, int]  # a frame's id, code and instruction. The frame itself would keep the iterator alive
 
 
 class Batching(NamedTuple):
@@ -38,9 +41,23 @@ class Cursor:
 
     status: Status = "running"
     interrupted = False  # whether the items computed ahead for it must be thrown away
-    saved = False  # whether a state was taken from it
-    owner: Any = None  # a weak reference to the loader or batch sampler, if there is one
+    saved = False  # whether the sampler's state was taken while it followed this
+    stream = False  # whether its sampler has `endless` or `epoch_size`
+    goes_on = False  # whether the next loop must start at its place even so: after a reweight, or in a copy
+    shared = False  # whether other ranks read the same epoch
+    look = False  # whether it runs inside another loop, and so leaves no trace
     rest: Iterator[Any] = iter(())  # the items of the newest piece that have not been taken
+
+    # What reads it, as `peeks` finds out.
+    owner: Any = None  # a weak reference to the loader or batch sampler, if there is one
+    iterator: Any = None  # and to the iterator that the loop holds
+    made_at: Place | None = None  # where that iterator was made
+    calls: Collection[Place | None] = ()  # the calls that fetched the first batch
+    statement: Place | None = None  # the `for` statement that did, if one did
+    unit = 1  # the items in each of the loop's batches, where torch's `BatchSampler` groups them
+    fetched: int | None = None  # the batches that torch's loader has been asked for, where that reads it
+    buffered = False  # whether a wrapper of that loader always holds one of them back
+    ahead = False  # whether more has been taken from it than the loop has got
 
     def __init__(self, shard: Shard, batching: Batching | None) -> None:
         self.origin = Point(shard.epoch, shard.position)
@@ -58,10 +75,15 @@ class Cursor:
         return count - count % self.size if count and self.batching and self.batching.drop_last else count
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy has the count and not the iteration."""
+        """A copy has the count and not the iteration, so its next loop goes on from there."""
         state = self.__dict__ | {"handed": self.handed - operator.length_hint(self.rest)}
-        state["status"] = "dropped" if self.status == "running" else self.status
-        return {name: value for name, value in state.items() if name not in ("rest", "owner")}
+        if self.status == "running":
+            state |= {"status": "dropped", "goes_on": not self.ahead}
+        return {
+            name: value
+            for name, value in state.items()
+            if name not in ("rest", "owner", "iterator", "made_at", "calls", "statement")
+        }
 
     @property
     def samples(self) -> int:
@@ -80,9 +102,15 @@ class Cursor:
         return samples and -(-samples // self.size)
 
     @property
+    def batches(self) -> int:
+        """Those that its loop has got."""
+        return -(-self.items // self.unit) if self.fetched is None else self.fetched
+
+    @property
     def finished(self) -> bool:
-        """Whether this rank has had all its samples."""
-        return self.total is not None and self.samples >= self.total
+        """Whether this rank has had all its samples. Those that workers have taken for a look do not count."""
+        taken = self.last is not None and self.handed - operator.length_hint(self.rest) >= self.last
+        return taken and not (self.ahead and self.batches <= 1)
 
     @property
     def point(self) -> Point:

@@ -54,16 +54,18 @@ def index_blocks(
     return (as_indices(_decoded(schedule, shard, block.numpy()), landing) for block in blocks)
 
 
-def of_samples(schedule: Schedule, shard: Shard, total: int | None) -> Iterator[Iterable[Any]]:
+def of_samples(schedule: Schedule, shard: Shard, total: int | None, first: int | None) -> Iterator[Iterable[Any]]:
+    """The first piece has at most `first` samples, if that is given, so that the reader learns when those are gone."""
     numbered = shard.order.numbered
     size = shard.order.decoded_at_once if numbered else 4 * PIECE
     for block in _blocks(schedule, shard, total, CPU, 1):
         values = block.numpy()
-        for first in range(0, len(values), size):
+        while len(values):
+            piece, values, first = values[: first or size], values[first or size :], None
             if numbered:
-                yield _decoded(schedule, shard, values[first : first + size])
+                yield _decoded(schedule, shard, piece)
             else:  # quicker than a list. It is reversed twice, since only that iterator reports its length
-                yield reversed(array.array("q", values[first : first + size][::-1].tobytes()))
+                yield reversed(array.array("q", piece[::-1].tobytes()))
 
 
 def _cut(values: np.ndarray, schedule: Schedule, shard: Shard, size: int, output: Output) -> list[Any]:

@@ -1,30 +1,49 @@
-"""Decides which of a sampler's iterations its state follows."""
+"""Decides which of a sampler's iterations its state follows, and where the next one starts."""
 
-from collections.abc import Callable
-from dataclasses import replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 from ..orders.base import Order
 from .cursor import Cursor, Status
-from .plan import FINISHED, Plan, Point
+from .plan import Plan, Point
+
+READ_AHEAD = (
+    "another library's loader has read ahead of training in this gpusample sampler, so the place of the last batch "
+    "that was trained on is unknown. Use gpusample.DataLoader, and with Accelerate give that to "
+    "gpusample.integrations.accelerate.prepare_loader"
+)
 
 
-class Track(NamedTuple):
-    """An iteration, and the plan as it stood when that had delivered so many items."""
+@dataclass(slots=True)
+class Track:
+    """An iteration, if there has been one since the last load, and the plan that it and later calls have left."""
 
     plan: Plan
     cursor: Cursor | None = None
-    items: int = 0
+    asked_at: int = 0  # the items that it had delivered at the last `set_epoch`
+    seen: int = 0  # and when the state last stopped following it
 
-    def now(self) -> "Track":
-        plan, cursor, items = self
-        if cursor and cursor.items != items:
-            plan, items = plan.draw(cursor.point), cursor.items
-        return Track(plan.finish(cursor.origin.epoch) if cursor and cursor.finished else plan, cursor, items)
+    def settled(self) -> Plan:
+        """The plan as the items so far have changed it, whether or not the loop goes on."""
+        plan, cursor = self.plan, self.cursor
+        if cursor is None:
+            return plan
+        if (plan.fresh or plan.succession == "continue") and cursor.items != self.asked_at:
+            plan = plan.draw(cursor.point)
+        return plan.finish(cursor.origin.epoch) if cursor.finished else plan
 
-    def then(self, event: Callable[[Plan], Plan]) -> "Track":
-        track = self.now()
-        return track._replace(plan=event(track.plan))
+    def for_next_loop(self) -> Plan:
+        """The plan if the loop has been left, which makes no difference once it has finished."""
+        plan, cursor = self.settled(), self.cursor
+        if cursor is None or plan.redirected or plan.succession != "next_epoch" or cursor.finished:
+            return plan
+        if cursor.batches <= 1 and not cursor.goes_on:
+            return plan
+        if not (cursor.stream or cursor.goes_on):
+            return plan.leave(cursor.origin.epoch, cursor.size * cursor.unit, cursor.shared)
+        if cursor.ahead:
+            raise RuntimeError(f"this loop must go on from where the last one was left, but {READ_AHEAD}")
+        return plan._replace(start=cursor.point, loaded=None)
 
     @property
     def running(self) -> bool:
@@ -32,13 +51,14 @@ class Track(NamedTuple):
 
     @property
     def followed(self) -> Cursor | None:
-        """The iteration that the state describes, unless a `set_epoch` is newer."""
-        return None if self.plan.redirected and self.plan.fresh else self.cursor
+        """The iteration that the state describes, unless a `set_epoch` is newer than its last item."""
+        cursor = self.cursor
+        return None if cursor and self.plan.redirected and cursor.items == self.asked_at else cursor
 
     @property
     def point(self) -> Point:
         """What a state holds."""
-        return cursor.point if (cursor := self.followed) else self.plan.resting_point
+        return cursor.point if (cursor := self.followed) else self.settled().resting_point
 
     @property
     def resumes(self) -> Point | None:
@@ -49,104 +69,112 @@ class Track(NamedTuple):
 class Observer:
     """Is told what happens, so that it may warn or raise. This one is silent."""
 
-    def beginning(self, schedule: Any, before: Track, cursor: Cursor) -> None:
-        """An iteration is about to begin."""
+    def beginning(self, schedule: Any, before: Track, cursor: Cursor) -> bool:
+        """An iteration is about to begin. The result says whether to call `going_on`."""
+        return False
 
     def going_on(self, cursor: Cursor) -> None:
-        """It has been asked for more after its first items."""
+        """Its loop has asked for a second batch, or has been told that there is none."""
 
-    def ended(self) -> None:
-        """Its loop is being told that there is no more."""
+    def dropped(self, cursor: Cursor) -> None:
+        """It was let go of after one batch, while no other iteration was running."""
 
-    def peeked(self, cursor: Cursor) -> None:
-        """It was a peek, and has been undone."""
-
-    def overtaken(self, cursor: Cursor) -> None:
-        """An older iteration has moved since this one began."""
+    def overtaken(self, cursor: Cursor, by: Cursor) -> None:
+        """The state followed it, and another iteration has moved since."""
 
 
 class Progress:
     """The state follows the iteration that moved last. One that was only a look leaves no trace."""
 
     observer = Observer()
-    cycling = False
-    _newest: Cursor | None = None  # the iteration that began last, for as long as it could prove to be a peek
+
+    # An integration pauses a sampler between its trainer's fetches. Meanwhile every new iteration is a look, and
+    # `set_epoch` only leaves its number in `unheeded`, since the trainer's count of epochs may not be the sampler's.
+    paused = False
+    unheeded: int | None = None
 
     def __init__(self, plan: Plan) -> None:
-        self._tracks = [Track(plan)]  # the state follows the last. Earlier ones still run, or await a peek's undoing
+        self.track = Track(plan)  # the one that the state follows
+        self.others: list[Track] = []  # those that are still running
+        self._before: Track | None = None  # the one before `track`, for as long as that could prove to be a peek
 
     def __getstate__(self) -> dict[str, Any]:
-        self.catch_up()
-        return self.__dict__ | {"_tracks": self._tracks[-1:], "_newest": None}
+        return self.__dict__ | {"track": self.now(), "others": [], "_before": None, "paused": False}
 
-    def follow(self, cursor: Cursor | None) -> None:
-        if cursor is not self._tracks[-1].cursor and any(track.cursor is cursor for track in self._tracks):
-            self._tracks[-1], self._newest = self._tracks[-1].now(), None
-            self._tracks.sort(key=lambda track: track.cursor is cursor)
+    def _switch(self, track: Track) -> None:
+        old, self.track, self._before = self.track, track, None
+        old.seen = old.cursor.items if old.cursor else 0
+        self.others = [one for one in (*self.others, old) if one.running and one is not track]
 
-    def catch_up(self, ending: Cursor | None = None) -> None:
-        """Follow any older iteration that has moved."""
-        for _, cursor, items in self._tracks[:-1]:
-            if cursor and cursor.status == "running" and (cursor.items != items or cursor is ending):
-                other = self._tracks[-1].cursor
-                self.follow(cursor)
+    def follow(self, cursor: Cursor) -> None:
+        """An iteration has moved."""
+        for track in self.others:
+            if track.cursor is cursor:
+                other = self.track.cursor
+                self._switch(track)
                 if other:
-                    self.observer.overtaken(other)
+                    self.observer.overtaken(other, cursor)
 
     def now(self) -> Track:
-        self.catch_up()
-        return self._tracks[-1].now()
+        """The iteration of a sampler itself runs no code for each item, so this looks whether one has moved."""
+        for track in self.others:
+            if track.cursor and track.running and track.cursor.fetched is None and track.cursor.items != track.seen:
+                self.follow(track.cursor)
+        return self.track
+
+    def running(self) -> list[Cursor]:
+        return [track.cursor for track in (self.now(), *self.others) if track.cursor and track.running]
 
     def interrupt(self, status: Status = "running") -> None:
         """Make every running iteration look at its settings again before its next item."""
-        self.catch_up()
-        for track in self._tracks:
-            if track.cursor and track.running:
-                track.cursor.interrupt()
-                track.cursor.status = status
+        for cursor in self.running():
+            cursor.interrupt()
+            cursor.status = status
 
     def reorder(self, order: Order) -> None:
-        """Give the iterations an order that has the same past as theirs."""
+        """Give the iterations an order that has the same past as theirs, and other weights from now on."""
         self.interrupt()
-        for cursor in filter(None, (track.cursor for track in self._tracks)):
+        for cursor in filter(None, (self.track.cursor, *self.running())):
             cursor.shard = replace(cursor.shard, order=order)
-
-    def cycle(self, on: bool) -> None:
-        """Ignore `set_epoch`, so that each finished epoch leads to the next; or heed it again."""
-        self.cycling = on
-        self._tracks[-1] = self.now().then(lambda plan: plan._replace(asked=None, fresh=False, shift=None))
+        if followed := self.track.followed:
+            followed.goes_on = True
 
     def set_epoch(self, epoch: int) -> None:
-        if not self.cycling:
-            self.catch_up()
-            self._tracks = [track.then(lambda plan: plan.set_epoch(epoch)) for track in self._tracks]
+        if self.paused:
+            self.unheeded = epoch
+            return
+        for track in {id(one): one for one in (self.now(), self._before, *self.others) if one}.values():
+            track.plan, track.asked_at = track.settled().set_epoch(epoch), track.cursor.items if track.cursor else 0
 
     def load(self, point: Point) -> None:
         """Running iterations go on from here too."""
+        self.restart(self.now().settled().load(point))
+
+    def restart(self, plan: Plan) -> None:
         self.interrupt("redirected")
-        self._tracks, self._newest = [Track(self.now().plan.load(point))], None
+        self.track, self.others, self._before = Track(plan), [], None
 
-    def next_start(self, redirected: Cursor | None) -> Point:
-        """Where a new or redirected iteration starts. A redirected one that is sent to its epoch's end stops there."""
-        track = self.now()
-        stops = redirected and track.point.position == FINISHED and track.point.epoch >= redirected.origin.epoch
-        return track.point if stops else track.plan.start
-
-    def begin(self, cursor: Cursor, start: Point) -> None:
-        before = self.now()
-        running = [track for track in self._tracks[:-1] if track.running]
-        self._tracks, self._newest = [*running, before, Track(before.plan.begin(start), cursor)], cursor
+    def begin(self, cursor: Cursor, plan: Plan) -> None:
+        before = self.track
+        if self.others or before.running:
+            self._switch(before)
+            self.others += [before] * before.running
+        self.track, self._before = Track(plan, cursor), before
 
     def undo(self, cursor: Cursor) -> None:
-        if cursor is self._newest:
-            self.follow(self._tracks[-2].cursor)
+        if cursor is self.track.cursor and self._before:
+            self._switch(self._before)
 
-    def stop(self, cursor: Cursor, status: Status) -> None:
-        """An iteration dropped inside a running loop is undone, unless it took several items and passed that loop."""
+    def stop(self, cursor: Cursor, status: Status, peek: bool = False) -> None:
+        """A peek is undone. So is any loop of one batch that was dropped while another was running."""
         try:
-            self.catch_up(cursor if status == "ended" else None)
+            if status == "ended" and self.others:
+                self.follow(cursor)
         finally:
             cursor.status = status
-        outer = self._tracks[-2].now() if status != "ended" and cursor is self._newest else None
-        if outer and outer.running and outer.followed and (cursor.items <= 1 or cursor.point <= outer.point):
-            self.undo(cursor)
+        if status != "ended" and cursor is self.now().cursor and cursor.batches <= 1:
+            inside = self._before is not None and self._before.running and self._before.followed
+            if peek or inside:
+                self.undo(cursor)
+            if not inside:
+                self.observer.dropped(cursor)

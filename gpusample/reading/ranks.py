@@ -77,7 +77,7 @@ class Ranks:
                 f"got {cause} but there is no process group, so every rank would read the same samples: call "
                 f"torch.distributed.init_process_group before iterating, or pass both {self.arguments}"
             )
-        return checks.integer("rank", rank or 0, 0, (world or 1) - 1), world or 1
+        return (checks.integer("rank", rank, 0, (world or 1) - 1) if rank else 0), world or 1
 
     def peers(self) -> tuple[int, ...] | None:
         """The ranks that must have the same sequence as this one, if that is known."""

@@ -6,15 +6,15 @@ from typing import Any
 
 import torch
 
-from ..basics import checks, seeds
+from ..basics import callers, checks, seeds
 from ..compute.placement import Placement
 from ..devices.choice import CPU, Device, Target
 from ..orders.base import PAST_FIELDS, Fields, Order
 from ..orders.composed import Recut
-from . import state
-from .cursor import Batching, Cursor
+from . import peeks, state
+from .cursor import Batching, Cursor, Place
 from .plan import FINISHED, Plan, Point, Succession
-from .progress import Progress
+from .progress import READ_AHEAD, Progress
 from .ranks import WHOLE, Ranks, Stride
 from .shard import Remainder, Shard
 from .state import State
@@ -102,39 +102,76 @@ class Schedule:
 
     def shard(self, point: Point, order: Order | None = None) -> Shard:
         """This rank's shard, for drawing from: by now the ranks must be known."""
-        if self.dataset is not None and (size := checks.size_of("the dataset", self.dataset)) != self.order.bound:
+        dataset, bound = self.dataset, self.order.bound
+        size = dataset if dataset is None or type(dataset) is int else checks.size_of("the dataset", dataset)
+        if size is not None and size != bound:
             raise ValueError(f"the dataset had {self.order.bound} items and now has {size}: make a new sampler")
         rank, world = self.ranks.resolve(iterating=True)
-        self._require_seed(world)
+        if world > 1:
+            self._require_seed(world)
         return self._shard(order or self.order.snapshot(self.seed, point.epoch), point, rank, world)
 
     def refresh(self) -> None:
         for refresher in self.refreshers:
             refresher()
 
-    def begin(self, batching: Batching | None, owner: Any, redirected: Cursor | None) -> Cursor:
-        """Start an iteration, or go on with one that a load has `redirected`."""
-        start, old = self.progress.next_start(redirected), redirected and redirected.shard
+    def _start(self, redirected: Cursor | None) -> tuple[Plan | None, Point]:
+        """The plan for an iteration, and where that starts. A look has no plan, and reads the whole current epoch."""
+        progress = self.progress
+        track = progress.now()
+        if redirected:  # one that is sent to its epoch's end stops there
+            stops = track.point.position == FINISHED and track.point.epoch >= redirected.origin.epoch
+            return (plan := track.for_next_loop()), track.point if stops else plan.start
+        if progress.paused:
+            return None, Point(track.point.epoch, 0)
+        for outer in progress.running() if progress.others or track.running else ():
+            if peeks.is_inside(outer):
+                return None, Point(outer.origin.epoch, 0)
+        return (plan := track.for_next_loop()), plan.start
+
+    def begin(
+        self, batching: Batching | None, owner: Any, made_at: Place | None, redirected: Cursor | None
+    ) -> tuple[Cursor, bool]:
+        """Start an iteration, or go on with one that a load has `redirected`. Say if the observer wants `going_on`."""
+        for refresher in self.refreshers:
+            refresher()
+        (plan, start), old = self._start(redirected), redirected and redirected.shard
         same = old and (old.seed, old.epoch, old.order.description) == (self.seed, start.epoch, self.order.description)
-        cursor = Cursor(self.shard(start, old.order if old and same else None), batching)
-        cursor.owner = owner
-        cursor.shard.order.hold(self.seed, start.epoch)
-        self.progress.observer.beginning(self, self.progress.now(), cursor)
-        self.progress.begin(cursor, start)
-        return cursor
+        cursor = Cursor(shard := self.shard(start, old.order if old and same else None), batching)
+        cursor.owner, cursor.made_at, cursor.look = owner, made_at, plan is None
+        cursor.stream = bool(self.endless or self.epoch_size)
+        cursor.shared = shard.world > 1 or self.presharded.step > 1
+        shard.order.hold(self.seed, start.epoch)
+        watched = self.progress.observer.beginning(self, self.progress.track, cursor)
+        if plan is not None:
+            self.progress.begin(cursor, plan.begin(start))
+        return cursor, watched
 
     def current(self) -> Point:
         """Where the iteration that is running started, or else where the next one will."""
         track = self.progress.now()
-        return cursor.origin if (cursor := track.followed) and track.running else track.plan.start
+        if (cursor := track.followed) and (track.running or (cursor.ahead and cursor.stream)):
+            return cursor.origin
+        return track.for_next_loop().start
+
+    def place(self) -> Point:
+        """What a state holds."""
+        if (cursor := self.progress.now().followed) and cursor.ahead:
+            raise RuntimeError(READ_AHEAD)
+        return self.progress.track.point
 
     def go_to(self, epoch: int, position: int) -> None:
         self.loaded = True
         self.progress.load(Point(epoch, FINISHED if position and position == self.length else position))
 
+    def seek(self, position: int) -> None:
+        """In the epoch of the last loop, unless that has been finished."""
+        cursor = self.progress.now().followed
+        self.go_to(cursor.origin.epoch if cursor and not cursor.finished else self.current().epoch, position)
+
     def skip(self, steps: int, batching: Batching | None) -> None:
         """Move on by so many of each rank's items. A caller that counts the epochs goes on from the one reached."""
-        epoch, position = start = self.progress.now().point
+        epoch, position = start = self.place()
         left, each = (Cursor(self.shard(point, self.order), batching).steps for point in (start, Point(0, 0)))
         if left is not None and steps > left:
             if not each:
@@ -144,7 +181,7 @@ class Schedule:
         position += steps * (batching.size if batching else 1) * self.ranks.resolve()[1]
         position = self.order.length if steps == left else checks.integer("the position", position)
         self.go_to(checks.integer("the epoch", epoch), position)
-        if epoch != start.epoch and (asked := self.progress.now().plan.asked) is not None:
+        if epoch != start.epoch and (asked := self.progress.track.plan.asked) is not None:
             self.progress.set_epoch(asked)
 
     def describe(self, order: Order, seed: int, epoch: int, position: int) -> str:
@@ -161,11 +198,13 @@ class Schedule:
 
     def state_dict(self, cursor: Cursor | None = None) -> State:
         """The state of one iteration, or else of the sampler."""
-        track = self.progress.now()
+        track, order, seed = self.progress.now(), self.order, self.seed
+        own, cursor = cursor is not None, cursor or track.followed
+        if cursor and cursor.ahead and not callers.frame_of("torchdata", ""):  # which keeps each for its batch
+            raise RuntimeError(f"this state would be wrong: {READ_AHEAD}")
         epoch, position = cursor.point if cursor else track.point
-        order, seed = self.order, self.seed
-        if cursor := cursor or track.followed:
-            cursor.saved = True
+        if cursor:
+            cursor.saved |= not (own or cursor.ahead)
             if position != FINISHED:  # new weights wait for the next iteration
                 order, seed = cursor.shard.order, cursor.shard.seed
         position = position if self.endless else min(position, order.length)
@@ -191,4 +230,4 @@ def sampler_of(source: Any) -> Any:
 
 
 def schedule_of(source: Any) -> Schedule:
-    return sampler_of(source)._schedule
+    return (source.sampler if isinstance(source, torch.utils.data.BatchSampler) else source)._schedule

@@ -48,6 +48,16 @@ class Setting:
             instance.__dict__[self.name] = value
 
 
+class Stored:
+    """A `Setting` that is read straight from the instance's `__dict__`, since a loop reads it at every batch."""
+
+    def __init__(self, write: Callable[[Any, Any], object], doc: str) -> None:
+        self._write, self.__doc__ = write, doc
+
+    def __set__(self, instance: Any, value: Any) -> None:
+        self._write(instance, value)
+
+
 class Fixed(Setting):
     """An attribute that cannot change. `advice` names the way. Without `read`, the instance's `__dict__` holds it."""
 

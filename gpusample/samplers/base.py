@@ -118,6 +118,7 @@ class Resumable(Iterated):
         Args:
             samples: How many of this rank's samples to pass over, or batches where it yields those.
         """
+        watch_of(self).steering(self._schedule)
         self._schedule.skip(checks.integer("samples", samples), None)
 
 
@@ -237,7 +238,8 @@ class Sampler(Resumable, torch.utils.data.DistributedSampler[int]):
         """
         length = self._schedule.length
         position = checks.integer("position", position, 0, checks.MAX_ITEMS if length is None else length)
-        self._schedule.go_to(self.epoch, position)
+        watch_of(self).steering(self._schedule)
+        self._schedule.seek(position)
 
     @tracers.uncompiled
     def indices(
@@ -317,6 +319,7 @@ class SharesState(Scheduled):
         source: Any = self
         while isinstance(source, SharesState) and not batching_of(source):
             source = source._source
+        watch_of(self).steering(self._schedule)
         self._schedule.skip(checks.integer("batches", batches), batching_of(source))
 
     def __bool__(self) -> bool:

@@ -1,12 +1,13 @@
 """Batches cut straight from a sampler's blocks."""
 
+from operator import attrgetter
 from typing import Any
 
 import torch
 
 from ..basics import checks
 from ..reading.pieces import Output
-from .attributes import Setting
+from .attributes import Stored, is_built
 from .base import Sampler, SharesState
 from .iteration import Iterated, refuse_override
 
@@ -17,12 +18,13 @@ def _checked_output(name: str, output: Any) -> Output:
     return output
 
 
-def _at_once(name: str, check: Any, doc: str) -> Setting:
+def _at_once(name: str, check: Any, doc: str) -> Any:
     def write(self: "BatchSampler", value: Any) -> None:
-        self.__dict__[name] = check(name, value)
-        self._schedule.progress.interrupt()
+        self.__dict__[name] = check(name, value) if is_built(self) else value
+        if is_built(self):
+            self._schedule.progress.interrupt()
 
-    return Setting(None, write, f"{doc} Assigning it takes effect at the next batch.")
+    return Stored(write, f"{doc} Assigning it takes effect at the next batch.")
 
 
 class BatchSampler(SharesState, Iterated, torch.utils.data.BatchSampler):
@@ -48,13 +50,7 @@ class BatchSampler(SharesState, Iterated, torch.utils.data.BatchSampler):
         self.sampler = sampler
         self.output, self.batch_size, self.drop_last = output, batch_size, drop_last
 
-    @property
-    def sampler(self) -> Sampler:
-        """The sampler. Assigning another takes effect at the next iteration."""
-        return self._source
-
-    @sampler.setter
-    def sampler(self, sampler: Sampler) -> None:
+    def _set_sampler(self, sampler: Sampler) -> None:
         if not isinstance(sampler, Sampler):
             raise TypeError(
                 f"sampler must be a gpusample sampler, got {type(sampler).__module__}.{type(sampler).__name__}. Wrap "
@@ -63,3 +59,6 @@ class BatchSampler(SharesState, Iterated, torch.utils.data.BatchSampler):
             )
         refuse_override(sampler)
         self._source = sampler
+
+    sampler: Any = property(attrgetter("_source"), _set_sampler, doc="Assigning another takes effect at the next loop.")
+    _schedule: Any = property(attrgetter("_source._schedule"))

@@ -1,11 +1,11 @@
 """A sampler's iterator, which has a state and runs no Python code for each item."""
 
 import itertools
+import weakref
 from collections.abc import Iterator
 from typing import Any, Self
 
 from ..basics import callers
-from ..diagnostics.loops import check_cycle
 from ..reading.reader import Reader
 from ..reading.schedule import Scheduled
 from ..reading.state import State
@@ -23,9 +23,8 @@ def _runs(reader: Reader) -> Iterator[Iterator[Any]]:
         try:
             if reader.sync() or pieces is None:
                 pieces = reader.pieces()
-            if (piece := next(pieces, None)) is None:
+            if (run := reader.hand_over(pieces)) is None:
                 return reader.end()
-            run = reader.hand_over(piece)
         except BaseException as error:
             pieces, run = None, _raising(error)
         yield run
@@ -39,7 +38,7 @@ class Iteration(itertools.chain):
     @classmethod
     def over(cls, reader: Reader) -> Self:
         self: Any = cls.from_iterable(_runs(reader))
-        self._reader = reader
+        self._reader, reader.iterator = reader, weakref.ref(self)
         return self
 
     def state_dict(self) -> State:
@@ -53,7 +52,6 @@ class Iterated(Scheduled):
     """A sampler or a batch sampler."""
 
     def __iter__(self) -> Iteration:
-        check_cycle(self._schedule)
         return Iteration.over(Reader(self))
 
 

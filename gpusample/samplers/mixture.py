@@ -142,7 +142,7 @@ class MixtureSampler(Sampler):
             Five plain values, equal on all ranks, that resume on any device and any number of ranks.
         """
         self._check_stages()
-        watch_of(self).reweighting(self._schedule, self._consumed())
+        watch_of(self).comparison.reweighting(self._schedule, self._consumed())
         return super().state_dict()
 
     def reweight(self, weights: Any) -> int:
@@ -155,12 +155,11 @@ class MixtureSampler(Sampler):
             The position at which they take effect, which is within 1,024 samples for each lane.
         """
         schedule, consumed = self._schedule, self._consumed()
+        watch_of(self).steering(schedule)
         order = self._mixture.reweighted(consumed, weights)
-        watch_of(self).reweighting(schedule, consumed, order.reweights[-1].text.partition(":")[2])
+        watch_of(self).comparison.reweighting(schedule, consumed, order.reweights[-1].text.partition(":")[2])
         schedule.set_order(order)
         schedule.progress.reorder(schedule.order)
-        if (left := (track := schedule.progress.now()).followed) and not (track.running or left.finished):
-            schedule.go_to(*left.point)  # or the next loop would start again, far before the new stage
         return order.reweights[-1].start
 
     @tracers.uncompiled

@@ -1,5 +1,6 @@
 """Prints the GPUs that have a context after each scenario, which runs in a process that has not started CUDA."""
 
+import importlib
 import json
 import os
 import pickle
@@ -11,13 +12,19 @@ import torch
 
 import gpusample as gs
 from gpusample import cli
-from gpusample.cli import generate
-from gpusample.compute import placement
 
 sys.path.append(os.path.dirname(os.path.dirname(__file__)))
 from support import in_fork, take
 
-N = placement.GPU_WORTH = generate.GPU_WORTH = 2**16
+N = 2**16
+
+
+def in_a_new_process(scenario):
+    def run():
+        importlib.import_module("gpusample.compute.placement").GPU_WORTH = N  # only now, or it would see the fork
+        return scenario()
+
+    return in_fork(run)
 
 
 def on_gpu(sampler):
@@ -84,4 +91,4 @@ def with_contexts(scenario):
 
 
 scenarios = [value for name, value in globals().items() if name.startswith(("a_", "local_"))]
-print(json.dumps({one.__name__: in_fork(lambda one=one: with_contexts(one)) for one in scenarios}))
+print(json.dumps({one.__name__: in_a_new_process(lambda one=one: with_contexts(one)) for one in scenarios}))

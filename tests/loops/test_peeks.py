@@ -1,9 +1,9 @@
-"""A peek leaves no trace, and nothing else is taken for one, even in a function that names `next`."""
+"""A peek leaves no trace, and nothing else is taken for one, whatever names the caller uses."""
 
+import functools
 import itertools
 
 import pytest
-import torch
 from torch.utils import data
 
 import gpusample as gs
@@ -100,11 +100,19 @@ def by_a_generator(loop):
 
 
 @pytest.mark.parametrize("name", EXACT)
-@pytest.mark.parametrize("train", [by_name, by_islice, by_a_generator, lambda loop: list(itertools.islice(loop, 1))])
+@pytest.mark.parametrize("train", [by_name, by_islice, by_a_generator])
 def test_one_step_of_training_counts(name, train):
     sampler, loop, size = build(name)
     train(loop)
     assert point(sampler) == (0, size)
+
+
+@pytest.mark.parametrize("name", EXACT)
+def test_one_batch_that_is_fetched_and_dropped_in_one_call_is_a_peek_whatever_the_call_is(name):
+    sampler, loop, _ = build(name)
+    list(itertools.islice(loop, 1))
+    functools.partial(next)(iter(loop))
+    assert point(sampler) == (0, 0)
 
 
 @pytest.mark.parametrize("name", EXACT)
@@ -127,15 +135,42 @@ def test_listing_an_empty_epoch_finishes_it(name):
     assert (next(iter(loop), None), list(loop), flat(loop)) == (None, [], epoch(0))
 
 
-def test_a_peek_at_another_batch_size_is_no_restart():
-    sampler, loop, _ = build("loader")
-    for _ in loop:
-        break
-    assert len(next(iter(gs.TensorLoader(torch.ones(40), batch_size=3, sampler=sampler)))[0]) == 3
-    iterator = iter(gs.BatchSampler(sampler, 5))
-    next(iterator)
-    with pytest.warns(UserWarning, match="another loader or batch size"):
-        next(iterator)
+@pytest.mark.parametrize("name", EXACT)
+@pytest.mark.parametrize("size", [8, 12])
+@pytest.mark.parametrize("batches", [1, 2, 99])
+def test_a_look_in_any_step_of_a_loop_reads_that_epoch_and_leaves_the_state_alone(name, size, batches):
+    sampler = gs.RandomSampler(40, seed=1)
+    loop = LOOPS[name](sampler, size)
+    for number in range(2):
+        seen = []
+        for step in loop:
+            seen += listed(step)
+            looked = flat(itertools.islice(loop, batches))
+            assert looked == epoch(number)[: len(looked)] and point(sampler) == (number, len(seen))
+        assert (seen, point(sampler)) == (epoch(number), (number, 40))
+
+
+def test_a_peek_that_would_restart_a_loop_with_torchs_persistent_workers_is_refused():
+    _, loop, _ = build("torch, persistent")
+    with pytest.raises(RuntimeError, match="would restart the loop.*gpusample.DataLoader"):
+        for _ in loop:
+            next(iter(loop))
+
+
+def test_a_users_own_batch_sampler_and_names_change_nothing():
+    class BatchSampler:
+        def __iter__(self):
+            indices = iter(sampler)
+            while True:
+                yield [next(indices) for _ in range(4)]
+
+    def _set_sampler_epoch(dataloader, epoch):
+        dataloader.set_epoch(epoch)
+
+    sampler, trainer = gs.RandomSampler(40, seed=1, endless=True), object()
+    assert next(iter(BatchSampler())) == epoch(0)[:4] and trainer
+    _set_sampler_epoch(sampler, 1)
+    assert next(iter(sampler)) == epoch(1)[0]
 
 
 @pytest.mark.slow
