@@ -53,7 +53,7 @@ NEED_THE_HOST = ("custom", "race", "chunks", "stages")  # the last has a chunked
 
 
 def take(iterable, count):
-    return list(itertools.islice(iterable, count))
+    return [item for item in itertools.islice(iterable, count)]  # noqa: C416  `list` of one item would be a peek
 
 
 def interleave(parts):

@@ -136,8 +136,8 @@ def test_lengths_given_as_groups_warn():
 
 
 @pytest.mark.parametrize(("groups", "message"), [([1, "1"], "1 and '1'.*one class"), ([1, 1.0, "a"], "two classes")])
-def test_groups_whose_text_and_value_disagree_warn(groups, message):
-    with pytest.warns(UserWarning, match=message):
+def test_groups_whose_text_and_value_disagree_are_refused(groups, message):
+    with pytest.raises(ValueError, match=message):
         gs.GroupedBatchSampler(groups, 2)
     with warnings.catch_warnings(action="error"):
         gs.GroupedBatchSampler([1, 1, "a", np.str_("a")], 2)

@@ -65,8 +65,8 @@ def test_a_stage_comes_within_a_stretch_for_any_batch_size_and_moves_nothing_ear
         assert sampler.counts(at) == np.bincount(later[:at], minlength=2).tolist()
 
 
-def test_a_mixture_in_lanes_says_that_its_default_epoch_is_not_every_item_once():
-    with pytest.warns(UserWarning, match="not every item once"):
+def test_a_mixture_in_lanes_is_refused_where_its_default_epoch_would_not_be_every_item_once():
+    with pytest.raises(ValueError, match="cannot be every item once.*ChunkSampler.*num_samples=9000"):
         gs.MixtureSampler([9000], lanes=4)
 
 

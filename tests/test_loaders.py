@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import gpusample as gs
+from stacks import bound_of
 from support import SAMPLERS, take
 
 StatefulDataLoader = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
@@ -22,12 +23,13 @@ def lists(loader, count=None):
 
 def build(stack, workers="none", batched=False, drop_last=False, kind="shuffle", seed=1):
     sampler = SAMPLERS[kind](seed=seed)
+    data = range(bound_of(sampler))
     if stack == "tensor":
-        return gs.TensorLoader(torch.arange(37), batch_size=4, sampler=sampler, drop_last=drop_last), sampler
+        return gs.TensorLoader(torch.tensor(data), batch_size=4, sampler=sampler, drop_last=drop_last), sampler
     loader = gs.DataLoader if stack == "gpusample" else StatefulDataLoader
     if batched:
-        return loader(DATA, batch_sampler=gs.BatchSampler(sampler, 4, drop_last), **WORKERS[workers]), sampler
-    return loader(DATA, batch_size=4, sampler=sampler, drop_last=drop_last, **WORKERS[workers]), sampler
+        return loader(data, batch_sampler=gs.BatchSampler(sampler, 4, drop_last), **WORKERS[workers]), sampler
+    return loader(data, batch_size=4, sampler=sampler, drop_last=drop_last, **WORKERS[workers]), sampler
 
 
 def expected_epochs(drop_last, kind="shuffle"):

@@ -164,7 +164,7 @@ def test_a_sequence_has_its_tokens_positions_and_labels(holder):
 
 @pytest.mark.parametrize(
     ("fault", "name"),
-    [("changes labels", "labels"), ("changes position_ids", "position_ids"), ("adds", "attention_mask")],
+    [("changes position_ids", "position_ids"), ("adds", "attention_mask")],
 )
 def test_a_collator_that_undoes_the_packing_warns(fault, name):
     def first_batch(collate):
@@ -239,7 +239,7 @@ def test_a_mixture_reads_each_source_pass_after_pass_in_exact_shares(device, kin
 def test_such_a_mixture_resumes_on_other_ranks_with_a_new_source(kind):
     old = gs.MixtureSampler(SOURCES[kind](seed=None), [3, 1], num_samples=3000, seed=5)
     expected = listed(take(old, 1024))
-    take(old, 100)
+    old.seek(100)
     parts = []
     for rank in range(2):
         sources, shard = SOURCES[kind](seed=None) * 2, {"rank": rank, "num_replicas": 2, "seed": 0}

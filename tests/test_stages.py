@@ -267,31 +267,36 @@ def test_a_chunked_source_decodes_each_chunk_once_with_room_for_three_windows(si
     assert read.cache_info().misses == len(set(chunks)) and len(set(indices)) == len(indices)
 
 
-def test_a_source_that_has_been_read_warns_that_it_starts_again():
+def test_a_source_that_has_been_read_is_refused():
     take(source := gs.ChunkSampler([5, 5], seed=0), 3)
-    with pytest.warns(UserWarning, match=r"sizes\[0\] is not at its start"):
+    with pytest.raises(ValueError, match=r"sizes\[0\] is not at its start"):
         gs.MixtureSampler([source, 3])
 
 
-@pytest.mark.parametrize(
-    ("message", "source"),
-    [
-        (r"sizes\[0\] is a SubsetRandomSampler, of which a mixture uses only the len", gs.SubsetRandomSampler([5, 1])),
-        ("is a WeightedRandomSampler, of which", torch.utils.data.WeightedRandomSampler([1, 2], 2)),
-        (r"lanes of sizes\[0\] do not keep to their ranks", gs.ChunkSampler([1, 1], lanes=2)),
-    ],
-)
-def test_a_source_that_cannot_do_what_it_seems_to_warns(message, source):
-    with pytest.warns(UserWarning, match=message):
-        assert sorted(gs.MixtureSampler([source, 3], seed=0)) == list(range(5))
+@pytest.mark.parametrize("source", [gs.SubsetRandomSampler([5, 1]), torch.utils.data.WeightedRandomSampler([1, 2], 2)])
+def test_a_source_of_which_only_the_len_could_be_used_is_refused(source):
+    with pytest.raises(TypeError, match=r"sizes\[0\] is a \w+Sampler, of which a mixture could use only the len"):
+        gs.MixtureSampler([source, 3], seed=0)
 
 
-def test_new_weights_for_a_source_are_not_silently_ignored():
+def test_samplers_that_are_in_no_list_or_dict_are_not_taken_for_their_sizes():
+    sources = {"a": gs.WeightedRandomSampler([1, 0]), "b": gs.SequentialSampler(4)}
+    for given in (sources.values(), pytest.importorskip("pandas").Series(sources)):
+        with pytest.raises(TypeError, match="of samplers.*pass a list or a dict"):
+            gs.MixtureSampler(given, seed=0)
+
+
+def test_a_source_with_lanes_of_its_own_warns():
+    with pytest.warns(UserWarning, match=r"lanes of sizes\[0\] do not keep to their ranks"):
+        assert sorted(gs.MixtureSampler([gs.ChunkSampler([1, 1], lanes=2), 3], seed=0)) == list(range(5))
+
+
+def test_new_weights_for_a_source_are_refused():
     sampler = gs.MixtureSampler([source := gs.WeightedRandomSampler([1, 0]), 3], seed=0)
     with warnings.catch_warnings(action="error"):
         list(sampler)
     source.set_weights([0, 1])
-    with pytest.warns(UserWarning, match=r"sizes\[0\] has been given new weights"):
+    with pytest.raises(ValueError, match=r"sizes\[0\] has been given new weights"):
         list(sampler)
 
 

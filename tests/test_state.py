@@ -230,9 +230,9 @@ def test_iter_binds_nothing_until_the_first_next():
 def test_the_state_follows_the_iterator_that_moved_last_and_each_has_its_own():
     sampler = make(rank=1, num_replicas=3)
     older, newer = iter(sampler), iter(sampler)
-    take(older, 4), take(newer, 1)
+    take(older, 4), take(newer, 1)  # on several ranks, the first loop that is left is replayed
     take(older, 1)
-    assert (point(sampler), point(newer), point(older)) == ((0, 15), (1, 3), (0, 15))
+    assert (point(sampler), point(newer), point(older)) == ((0, 15), (0, 3), (0, 15))
 
 
 def test_a_running_iterator_can_load():

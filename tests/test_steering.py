@@ -2,6 +2,8 @@
 
 import copy
 import json
+import random
+import warnings
 
 import numpy as np
 import pytest
@@ -53,8 +55,9 @@ def test_a_series_is_matched_by_its_labels():
     with pytest.raises(ValueError, match="0 is no source"):
         gs.MixtureSampler(SIZES, weights.reset_index(drop=True))
     assert gs.MixtureSampler([5, 5, 5], weights.reset_index(drop=True)).weights == (0, 3, 7)
-    with pytest.warns(UserWarning, match="by position"):
-        assert gs.MixtureSampler([5, 5, 5], weights).weights == (0, 3, 7)
+    assert gs.MixtureSampler([5, 5], pandas.Series([1, 9]).sort_values(ascending=False)).weights == (1, 9)
+    with pytest.raises(ValueError, match=r"'books' is no source.*weights.tolist\(\)"):
+        gs.MixtureSampler([5, 5, 5], weights)
 
 
 @pytest.mark.parametrize("stack", STACKS)
@@ -163,13 +166,13 @@ def test_skipping_knows_of_short_batches_and_of_empty_epochs():
         gs.DataLoader(range(3), 4, drop_last=True).skip(1)
 
 
-def test_a_stage_that_misses_the_epoch_and_an_edit_in_place_warn():
+def test_a_stage_that_misses_the_epoch_warns_and_an_edit_in_place_is_refused():
     with pytest.warns(UserWarning, match=r"stages\[7200\].*Give it position 7168"):
         gs.MixtureSampler([8000, 8000], [1, 0], stages={7200: [0, 1]}, num_samples=8000)
     mixture = plain({2048: [1, 1, 1]})
     mixture.stages[2048][0] = 5
     for use in (mixture.state_dict, lambda: take(mixture, 1)):
-        with pytest.warns(UserWarning, match="call its reweight"):
+        with pytest.raises(ValueError, match="call its reweight"):
             use()
 
 
@@ -192,3 +195,19 @@ def test_a_loader_that_would_save_a_state_from_before_the_reweight_refuses_it():
     next(iterator)
     with pytest.raises(RuntimeError, match="from before this call.*gpusample.DataLoader"):
         mixture.reweight({"books": 1})
+
+
+@pytest.mark.parametrize("lanes", [{}, {"lanes": 2, "workers": 2, "global_batch_size": 8}], ids=["plain", "laned"])
+@pytest.mark.parametrize("seed", range(6))
+def test_a_loop_that_is_reweighted_often_gives_what_the_same_stages_do_and_deals_only_the_newest(lanes, seed):
+    pick, stages, seen = random.Random(seed), {9000: [1, 1, 0], 30_000: [0, 2, 1]}, []
+    batches = iter(gs.BatchSampler(mixture := plain(dict(stages), endless=True, **lanes), 700))
+    for _ in range(25):
+        seen += flat(take(batches, pick.randint(1, 4)))
+        weights = [pick.randint(0, 2), 1, pick.randint(0, 1)]
+        stages[mixture.reweight(weights)] = weights
+    seen += next(batches)
+    assert len(mixture._mixture._layout.stages) <= 3 < len(mixture._mixture.stages)
+    with warnings.catch_warnings(action="ignore"):  # of stages that a later one hides
+        whole = plain(stages, endless=True, **lanes)
+    assert seen == whole.indices(0, len(seen)).tolist() and mixture.counts() == whole.counts(len(seen))

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import gpusample as gs
+from stacks import bound_of
 from support import NEED_THE_HOST, SAMPLERS, counted, interleave, no_sync, python, take
 
 
@@ -175,7 +176,8 @@ RUNS = {
 def test_the_batch_of_a_step_is_what_the_loops_get_and_moves_nothing(device, kind, run):
     for drop_last in (False, True):
         size, sampler = 1 if run.startswith("more") else 4, SAMPLERS[kind](seed=1, **RUNS[run])
-        loader = gs.TensorLoader(torch.arange(37, device=device), batch_size=size, sampler=sampler, drop_last=drop_last)
+        rows = torch.arange(bound_of(SAMPLERS[kind]()), device=device)
+        loader = gs.TensorLoader(rows, batch_size=size, sampler=sampler, drop_last=drop_last)
         by_tensor, before = drop_last and kind not in NEED_THE_HOST, loader.state_dict()
         found = [loader.batch(torch.tensor(step, device=device) if by_tensor else step) for step in range(8)]
         assert loader.state_dict() == before
@@ -221,7 +223,9 @@ def test_skipping_to_the_step_lets_a_reweight_go_on_as_in_a_loop():
 )
 def test_a_bad_step_is_refused(step, options, error, cause):
     with pytest.raises(error, match=cause):
-        gs.TensorLoader(torch.arange(37), batch_size=4, **options).batch(step)
+        gs.TensorLoader(torch.arange(bound_of(options["sampler"]) if options else 37), batch_size=4, **options).batch(
+            step
+        )
 
 
 @pytest.mark.gpu

@@ -251,9 +251,9 @@ def test_huge_labels_stay_apart_and_masked_ones_are_refused():
         gs.WeightedRandomSampler.balanced(np.ma.array([1, 2], mask=[0, 1]))
 
 
-def test_drawing_every_item_once_balances_nothing_and_warns():
+def test_drawing_every_item_once_balances_nothing_and_is_refused():
     labels = [0] * 90 + [1] * 10
-    with pytest.warns(UserWarning, match="draws every item once.*num_samples such as 10"):
+    with pytest.raises(ValueError, match="draw every item once.*num_samples such as 10"):
         gs.WeightedRandomSampler.balanced(labels, replacement=False)
     with warnings.catch_warnings(action="error"):
         gs.WeightedRandomSampler.balanced(labels, num_samples=10, replacement=False)

@@ -43,6 +43,16 @@ def shared_seed(seed: int | None, own: int | None = None) -> int:
     return box[0]
 
 
+def refuse_other_ranks_state(kind: str, seed: int, saved: int) -> None:
+    """Call when something that each rank has for itself, with a seed that the user gave, loads a state."""
+    if seed != saved and has_process_group() and dist.get_world_size() > 1:
+        raise ValueError(
+            f"this rank's {kind} has seed={seed}, and the state has {saved}, so it is probably another rank's. "
+            "torch.distributed.checkpoint keeps one copy of each key: save each rank's own under a key that has its "
+            f"rank, such as f'replay/{{rank}}'. To load this state all the same, build it with seed={saved}"
+        )
+
+
 def check_agreement(mine: dict[str, Any], group: Any) -> None:
     """Raise on every rank unless all hold the same values, naming those that differ."""
     if not has_process_group():

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from . import callers
 from .arrays import as_array
 from .checks import MOST_SORTED
 
@@ -21,11 +20,11 @@ def _named_classes(name: str, labels: Any, mixed: bool) -> tuple[np.ndarray, np.
             raise ValueError(f"{name}[{i}] is {label!r:.40}: every item needs a class, with none missing, and only one")
         classes[i] = numbers.setdefault(str(label), len(numbers))
     if mixed:
-        _warn_of_twins(name, labels)
+        _refuse_twins(name, labels)
     return classes, np.bincount(classes)
 
 
-def _warn_of_twins(name: str, labels: Any) -> None:
+def _refuse_twins(name: str, labels: Any) -> None:
     """Labels of several types are told apart by their text, which may not be what was meant."""
     texts: dict[str, Any] = {}
     values: dict[Any, Any] = {}
@@ -33,8 +32,8 @@ def _warn_of_twins(name: str, labels: Any) -> None:
         same_text, same_value = texts.setdefault(str(label), label), values.setdefault(label, label)
         if same_text != label or str(same_value) != str(label):
             other, count = (same_text, "one class") if same_text != label else (same_value, "two classes")
-            return callers.warn(
-                f"{name} has both {other!r:.40} and {label!r:.40}, which gpusample takes for {count}. Give them all "
+            raise ValueError(
+                f"{name} has both {other!r:.40} and {label!r:.40}, which would be taken for {count}. Give them all "
                 "one type"
             )
 

@@ -9,7 +9,7 @@ import torch
 
 from gpusample_kernels import fork_safe_lock, spec
 
-from ..basics import arrays, callers, checks, seeds, tracers
+from ..basics import arrays, callers, checks, distributed, seeds, tracers
 from ..compute import dispatch
 from ..compute.engines import Engine
 from ..devices import choice, forks, streams
@@ -77,6 +77,7 @@ class PrioritySampler:
     ) -> None:
         self._capacity = checks.integer("capacity", capacity, 1, 2**31 - 1)
         self.seed = seeds.resolve(seed, generator)
+        self._seeded = seed is not None or generator is not None
         chosen = getattr(generator, "device", torch.get_default_device()) if device is None else device
         self._target, self._forks = Target(choice.target_for(chosen).device), forks.depth
         if self.device.type not in ("cpu", "cuda"):
@@ -235,6 +236,8 @@ class PrioritySampler:
         tracers.refuse_reading(self._status)
         checks.state_keys(state_dict, ("format", "seed", "draws", "priorities"))
         seed = checks.integer("state['seed']", state_dict["seed"], 0, checks.MAX_SEED)
+        if self._seeded:
+            distributed.refuse_other_ranks_state("PrioritySampler", self._seed, seed)
         draws = checks.integer("state['draws']", state_dict["draws"])
         priorities = arrays.as_tensor("state['priorities']", state_dict["priorities"]).to(CPU, torch.float64).numpy()
         if priorities.shape != (self._capacity,):

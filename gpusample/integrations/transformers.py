@@ -211,18 +211,19 @@ class TrainerMixin:
             self.state.global_step = _Step(self.state.global_step)
             self.state.global_step.epochs = self.state.epoch
 
-    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+    def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: Any) -> Any:
         """Fetch a step's batches. Any other loop over the loader, such as a callback's, does not move its state.
 
         Args:
-            args: Those of the trainer's method.
-            kwargs: Those of the trainer's method.
+            epoch_iterator: The loader's iterator.
+            num_batches: The most to fetch.
+            device: Where their labels are counted.
 
         Returns:
-            What that returns.
+            The batches, and the number of labels in them.
         """
         self._gpusample.pause(False)
-        fetched = super().get_batch_samples(*args, **kwargs)  # type: ignore[misc]
+        fetched = super().get_batch_samples(epoch_iterator, num_batches, device)  # type: ignore[misc]
         self._gpusample.pause(True)
         return fetched
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..basics import callers, checks
+from ..basics import checks
 from ..reading.schedule import schedule_of
 from ..samplers.base import Resumable
 from ..samplers.batch import BatchSampler
@@ -93,24 +93,20 @@ def choose_batches(batches: Any, arguments: SamplerArguments) -> Any:
     return batches
 
 
-class SizeCheck:
-    """Refuses given indices outside the dataset. Warns, once for each size, of a sampler built for another."""
-
-    _seen: tuple[int, int] | None = None
-
-    def __call__(self, source: Any, dataset: Any, batches: bool = False) -> None:
-        expected = (order := schedule_of(source).order).dataset_size
-        refuse_unsuited(order, dataset)
-        try:
-            size = len(dataset)
-        except (TypeError, NotImplementedError):
-            return
-        if not isinstance(dataset, Mapping):  # whose keys may be any numbers
-            order.confine(size, batches)
-        if expected is not None and expected != size and self._seen != (expected, size):
-            self._seen = expected, size
-            harm = f"the last {size - expected} are never drawn" if expected < size else "it will draw outside it"
-            callers.warn(
-                f"this gpusample sampler was built for {expected} items, but the dataset has {size}, so {harm}. Build "
-                "the sampler from this dataset, or give the loader a Subset"
-            )
+def check_size(source: Any, dataset: Any, batches: bool = False) -> None:
+    """Refuse a sampler that was built for another dataset, or was given indices outside this one."""
+    expected = (order := schedule_of(source).order).dataset_size
+    refuse_unsuited(order, dataset)
+    try:
+        size = len(dataset)
+    except (TypeError, NotImplementedError):
+        return
+    if not isinstance(dataset, Mapping):  # whose keys may be any numbers
+        order.confine(size, batches)
+    if expected is not None and expected != size:
+        fault = f"the last {size - expected} would never be drawn" if expected < size else "it would draw outside it"
+        way = f", or give the loader only the first {expected} items, as a Subset or a slice" * (expected < size)
+        raise ValueError(
+            f"this gpusample sampler was built for {expected} items, but the dataset has {size}, so {fault}. Build the "
+            f"sampler from this dataset{way}"
+        )

@@ -14,7 +14,7 @@ from ..reading.schedule import sampler_of, schedule_of
 from ..samplers.attributes import Fixed, Ignored, Setting, argument
 from ..samplers.base import Sampler, SharesState
 from . import seeding
-from .arguments import SamplerArguments, SizeCheck, checked_batches, checked_sampler, choose_batches, choose_sampler
+from .arguments import SamplerArguments, check_size, checked_batches, checked_sampler, choose_batches, choose_sampler
 from .delivery import Delivery
 from .packed import CheckedCollator, PackedDataset
 from .workers import IndexFeed, TorchSupply
@@ -143,14 +143,14 @@ class DataLoader(SharesState, torch.utils.data.DataLoader[Item]):
             persistent_workers=persistent_workers, pin_memory_device=pin_memory_device,
         )  # fmt: skip
         self._source = source if batch_size is None or batch_sampler is not None else self.batch_sampler
-        self._feed, self._check_size = IndexFeed(self._source) if recorded is None else None, SizeCheck()
+        self._feed = IndexFeed(self._source) if recorded is None else None
         loops.watch_of(self._source).seeds_samples |= self.seed_samples
         if batch_sampler is not None:
             vars(self)["sampler"] = sampler_of(self._source)  # where trainers learn that the loader shards itself
         self._check()
 
     def _check(self) -> None:
-        self._check_size(self._source, self.dataset, self.batch_sampler is sampler_of(self._source))
+        check_size(self._source, self.dataset, self.batch_sampler is sampler_of(self._source))
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("batch_size", "drop_last") and "_source" in self.__dict__:

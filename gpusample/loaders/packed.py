@@ -13,7 +13,7 @@ from ..basics.arrays import as_array, on_host
 from ..orders.base import Order
 
 IGNORED = -100  # the label that torch's cross-entropy leaves out
-_BOUNDARIES = {"position_ids", "labels"}  # what shows where each document starts
+_BOUNDARIES = {"position_ids"}  # what shows where each document starts. A collator may well mask more labels
 
 
 class PackedDataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):

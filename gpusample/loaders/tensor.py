@@ -17,7 +17,7 @@ from ..reading.reader import Reader
 from ..samplers.attributes import Fixed, Ignored, Setting
 from ..samplers.base import SharesState
 from ..samplers.batch import BatchSampler
-from .arguments import SamplerArguments, SizeCheck, choose_sampler
+from .arguments import SamplerArguments, check_size, choose_sampler
 from .delivery import Delivery
 from .rows import Rows
 
@@ -95,7 +95,7 @@ class TensorLoader(SharesState):
         group: Any = None,
         pad: bool = True,
     ) -> None:
-        self._rows, self._check_size = Rows(_unpacked(tensors)), SizeCheck()
+        self._rows = Rows(_unpacked(tensors))
         self.tensors: Any = self._rows.as_given()
         arguments = SamplerArguments(shuffle, None, seed, rank, num_replicas, group, pad)
         sampler = choose_sampler(self._rows.checked_length(), sampler, arguments)
@@ -113,7 +113,7 @@ class TensorLoader(SharesState):
         if order.bound > length:
             raise ValueError(f"sampler draws from {order.bound} items, but the tensors have {length} rows")
         rows.bound = order.bound
-        self._check_size(self._source, rows.tensors[0])
+        check_size(self._source, rows.tensors[0])
 
     @tracers.uncompiled
     def batch(self, step: int | torch.Tensor) -> Any:

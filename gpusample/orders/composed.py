@@ -1,5 +1,6 @@
 """Orders that read other orders."""
 
+import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -16,12 +17,15 @@ class Derived(Order):
 
     def __init__(self, source: Order, note: str, *others: Order) -> None:
         self.source, self._note, self.parts, self.lanes = source, note, (source, *others), source.lanes
-        self.description = source.description + note
         self.length, self.bound, self.dataset_size = source.length, source.bound, source.dataset_size
         self.numbered, self.yields, self.decoded_at_once = source.numbered, source.yields, source.decoded_at_once
         self.has_kernels = any(part.has_kernels for part in self.parts)
         self.threadsafe = all(part.threadsafe for part in self.parts)
         self.random = any(part.random for part in self.parts)
+
+    @functools.cached_property
+    def description(self) -> str:  # type: ignore[override]
+        return self.source.description + self._note
 
 
 class Recut(Derived):

@@ -29,6 +29,8 @@ _CALLS = {number for name, number in opcode.opmap.items() if "CALL" in name}
 _YIELDS = {opcode.opmap.get(name) for name in ("YIELD_VALUE", "RESUME", "CLEANUP_THROW")}
 _FOR = opcode.opmap["FOR_ITER"]
 
+GoingOn = Callable[[], None] | None  # what to call at a loop's second batch
+
 _RESTARTED = (
     "torch's loader with persistent workers has one iterator, so a second loop or a peek would restart the loop that "
     "is running, and repeat its samples. Use gpusample.DataLoader"
@@ -92,10 +94,10 @@ class Fetches:
 
     def __init__(self, iterator: Any) -> None:
         self._iterator = weakref.ref(iterator)
-        self._loops: dict[Progress, tuple[Cursor, Callable[[], None]]] = {}
+        self._loops: dict[Progress, tuple[Cursor, GoingOn]] = {}
 
     @classmethod
-    def follow(cls, iterator: Any, progress: Progress, cursor: Cursor, going_on: Callable[[], None]) -> None:
+    def follow(cls, iterator: Any, progress: Progress, cursor: Cursor, going_on: GoingOn) -> None:
         """Without workers, the first batch is being fetched now. Workers are given indices before that."""
         cursor.fetched, cursor.iterator = int(not iterator._num_workers), weakref.ref(iterator)
         if iterator._num_workers:
@@ -107,7 +109,7 @@ class Fetches:
                 raise RuntimeError(_RESTARTED)
             old.status = "dropped"
 
-    def _fetching(self, iterator: Any, progress: Progress, cursor: Cursor, going_on: Callable[[], None]) -> None:
+    def _fetching(self, iterator: Any, progress: Progress, cursor: Cursor, going_on: GoingOn) -> None:
         if cursor.status == "redirected" and iterator._num_workers:
             raise RuntimeError(f"a load, seek or skip cannot reach this running loop: {READ_AHEAD}")
         if cursor.fetched is None:  # it has been dropped
@@ -116,7 +118,7 @@ class Fetches:
             note_callers(cursor)
         elif cursor is not progress.track.cursor:
             progress.follow(cursor)
-        if cursor.fetched == 1:
+        if cursor.fetched == 1 and going_on:
             going_on()
         cursor.fetched += 1
 

@@ -56,12 +56,14 @@ class Reader:
 
     def _begin(self, redirected: Cursor | None) -> Cursor:
         schedule = self.schedule
+        if schedule.refreshers:
+            schedule.refresh()
         cursor, self._watched = schedule.begin(batching_of(self._batches), self._owner, self._made_at, redirected)
         cursor.iterator = self.iterator
         if (iterator := peeks.note_callers(cursor)) is not None:
             cursor.buffered = cursor.ahead = bool(callers.frame_of("accelerate", "DataLoaderShard.", "DataLoaderDisp"))
             going_on = functools.partial(schedule.progress.observer.going_on, cursor)
-            peeks.Fetches.follow(iterator, schedule.progress, cursor, going_on if self._watched else bool)
+            peeks.Fetches.follow(iterator, schedule.progress, cursor, going_on if self._watched else None)
             self._watched = False
         if redirected:
             cursor.calls = ()

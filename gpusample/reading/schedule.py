@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..basics import callers, checks, seeds
+from ..basics import callers, checks, distributed, seeds
 from ..compute.placement import Placement
 from ..devices.choice import CPU, Device, Target
 from ..orders.base import PAST_FIELDS, Fields, Order
@@ -133,8 +133,6 @@ class Schedule:
         self, batching: Batching | None, owner: Any, made_at: Place | None, redirected: Cursor | None
     ) -> tuple[Cursor, bool]:
         """Start an iteration, or go on with one that a load has `redirected`. Say if the observer wants `going_on`."""
-        for refresher in self.refreshers:
-            refresher()
         (plan, start), old = self._start(redirected), redirected and redirected.shard
         same = old and (old.seed, old.epoch, old.order.description) == (self.seed, start.epoch, self.order.description)
         cursor = Cursor(shard := self.shard(start, old.order if old and same else None), batching)
@@ -213,7 +211,10 @@ class Schedule:
 
     def load_state_dict(self, state_dict: State) -> None:
         self.refresh()
-        self.order, seed, epoch, position = state.read(state_dict, self.order, self.describe, self.endless)
+        order, seed, epoch, position = state.read(state_dict, self.order, self.describe, self.endless)
+        if self.seeded and order.random and self.ranks.given["num_replicas"] == 1 and self.presharded is WHOLE:
+            distributed.refuse_other_ranks_state("sampler with num_replicas=1", self.seed, seed)
+        self.order = order
         self.set_seed(seed)
         self.go_to(epoch, position)
 
@@ -230,4 +231,5 @@ def sampler_of(source: Any) -> Any:
 
 
 def schedule_of(source: Any) -> Schedule:
-    return (source.sampler if isinstance(source, torch.utils.data.BatchSampler) else source)._schedule
+    sampler: Any = source.sampler if isinstance(source, torch.utils.data.BatchSampler) else source
+    return sampler._schedule

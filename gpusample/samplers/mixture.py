@@ -41,7 +41,7 @@ def _contents(stages: Any) -> Any:
 
 def _not_edited(stages: Any, before: Any) -> None:
     if _contents(stages) != before:
-        callers.warn("editing stages does not change this gpusample mixture: call its reweight(weights)")
+        raise ValueError("editing stages does not change this gpusample mixture: call its reweight(weights)")
 
 
 @with_common_arguments
@@ -116,9 +116,10 @@ class MixtureSampler(Sampler):
                     f"next stretch begins at {late.start}. Give it position {order.stretch_start(late.position)}"
                 )
         if order.lanes and weights is alpha is num_samples is None and not (endless or epoch_size):
-            callers.warn(
-                "an epoch of a gpusample mixture with lanes is not every item once: its end falls inside each lane's "
-                "shuffle, so some items come twice and others only later. Pass endless=True or num_samples="
+            raise ValueError(
+                "an epoch of a mixture with lanes cannot be every item once: its end falls inside each lane's shuffle, "
+                "so some items would come twice and others only later. For every item once, use one ChunkSampler of "
+                f"all the sources' chunks. Otherwise pass endless=True, or num_samples={order.length}"
             )
         own = {"weights": tuple(shares), "stages": None if stages is None else dict(stages), "lanes": lanes}
         own |= {"workers": workers, "global_batch_size": global_batch_size, "names": tuple(sizes) if named else None}

@@ -25,7 +25,7 @@ def _settings(schedule: Schedule, batches: Any) -> tuple[Any, ...]:
 
 def _still_the_same(number: int, settings: Callable[[], Any], before: Any) -> None:
     if settings() != before:
-        callers.warn(
+        raise ValueError(
             f"the sampler in sizes[{number}] has been given new weights, seed or batch size, which its MixtureSampler "
             "does not follow. To change weights during a run, give each part a source of its own and use stages="
         )
@@ -53,10 +53,16 @@ def _order_of(source: Any) -> Order | None:
 
 def read_sources(given: Any, lanes: int) -> tuple[list[int], dict[int, Nested], list[Any]]:
     """The sources' sizes, the orders of those that have their own, and what watches those for changes."""
-    if not isinstance(given, list | tuple):
-        return checks.sizes_of(given), {}, []
-    sizes, nested, refreshers = list(given), {}, []
     samplers = torch.utils.data.Sampler, torch.utils.data.DataLoader
+    if not isinstance(given, list | tuple):
+        counts = checks.sizes_of(given)
+        if any(isinstance(one, samplers) for one in getattr(given, "datasets", given)):
+            raise TypeError(
+                f"sizes is a {type(given).__name__} of samplers, which would be taken for their len(): pass a list or "
+                "a dict of them, or of their sizes if those are meant"
+            )
+        return counts, {}, []
+    sizes, nested, refreshers = list(given), {}, []
     orders = {i: _order_of(one) for i, one in enumerate(given) if type(one) is not int and isinstance(one, samplers)}
     if any(order and order.numbered for order in orders.values()):
         kinds = [order.yields if (order := orders.get(i)) else "only a size" for i in range(len(given))]
@@ -68,17 +74,17 @@ def read_sources(given: Any, lanes: int) -> tuple[list[int], dict[int, Nested], 
     for i, order in orders.items():
         if order is None:
             if not isinstance(given[i], Sampler) or given[i]:
-                callers.warn(
-                    f"sizes[{i}] is a {type(given[i]).__name__}, of which a mixture uses only the len(): it shuffles "
-                    "that many items. Give the dataset instead (a Subset for some indices), or a gpusample sampler "
-                    "that was built for the whole dataset"
+                raise TypeError(
+                    f"sizes[{i}] is a {type(given[i]).__name__}, of which a mixture could use only the len(). Give the "
+                    "dataset instead (a Subset for some indices), or a gpusample sampler that was built for the whole "
+                    "dataset, or that len() if it is meant"
                 )
             continue
         schedule = schedule_of(given[i])
         if schedule.progress.now().point != (0, 0):
-            callers.warn(
-                f"the sampler in sizes[{i}] is not at its start, but a mixture reads it from its start. To add "
-                "sources to a run, it must be a MixtureSampler from the first step, if only of one source"
+            raise ValueError(
+                f"the sampler in sizes[{i}] is not at its start, and a mixture would read it from there again: give a "
+                "new one. To add sources to a run, it must be a MixtureSampler from the first step, if only of one"
             )
         sizes[i] = size = order.dataset_size
         if order.description == f"shuffle size={size} num_samples={size}":  # the same as giving its size

@@ -5,7 +5,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from ..basics import callers, checks
+from ..basics import checks
 from ..basics.labels import classes_of
 from ..compute.weights import weighted_order
 from ..devices import choice
@@ -106,10 +106,10 @@ class WeightedRandomSampler(Sampler):
         """
         classes, counts = classes_of("labels", labels)
         each = torch.from_numpy(powers(counts, checks.real("alpha", alpha) - 1))
-        if not replacement and (num_samples is None or num_samples == len(classes)) and alpha != 1 and np.ptp(counts):
-            callers.warn(
-                "gpusample's balanced() with replacement=False draws every item once, so the classes keep their shares "
-                f"and the rare ones only come first. Pass replacement=True, or a num_samples such as {counts.min()}"
+        if not replacement and num_samples is None and alpha != 1 and np.ptp(counts):
+            raise ValueError(
+                "balanced() with replacement=False would draw every item once, so the classes would keep their shares. "
+                f"Pass replacement=True, or a num_samples such as {counts.min()}"
             )
         weights = each.to(classes.device)[classes] if isinstance(classes, torch.Tensor) else each.numpy()[classes]
         return cls(weights, num_samples, replacement, **common_arguments(locals()))

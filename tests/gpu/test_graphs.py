@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import gpusample as gs
+from stacks import bound_of
 from support import NEED_THE_HOST, ON_GPU, SAMPLERS, no_sync
 
 pytestmark = [*ON_GPU, pytest.mark.filterwarnings("error::RuntimeWarning")]
@@ -80,7 +81,7 @@ def test_priorities_draw_anew_and_a_number_needs_no_memory_on_the_host():
 def test_a_graph_loads_the_batch_of_each_step_from_the_tensors_as_they_are(kind):
     def build(x):
         sampler = SAMPLERS[kind](seed=1, rank=2, num_replicas=4)
-        return gs.TensorLoader({"x": x, "y": x[:, 0]}, batch_size=4, sampler=sampler)
+        return gs.TensorLoader({"x": (x := x[: bound_of(sampler)]), "y": x[:, 0]}, batch_size=4, sampler=sampler)
 
     def load():
         batch = loader.batch(step)

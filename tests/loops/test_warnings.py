@@ -78,9 +78,9 @@ LOADERS = {
 
 @pytest.mark.parametrize("loader", LOADERS)
 @pytest.mark.parametrize("kind", [kind for kind in SAMPLERS if kind not in ("subset", "custom")])
-def test_a_sampler_built_for_a_smaller_dataset_warns(loader, kind):
-    with one_warning(r"built for \d+ items, but the dataset has 50"):
-        assert len(flat(LOADERS[loader](SAMPLERS[kind](seed=1)))) == 30
+def test_a_sampler_built_for_a_smaller_dataset_is_refused(loader, kind):
+    with pytest.raises(ValueError, match=r"built for \d+ items, but the dataset has 50.*Subset"):
+        LOADERS[loader](SAMPLERS[kind](seed=1))
 
 
 @pytest.mark.parametrize("stack", STACKS)

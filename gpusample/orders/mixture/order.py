@@ -2,6 +2,8 @@
 
 import bisect
 import copy
+import functools
+import operator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,11 +24,14 @@ from .history import History
 from .sources import Nested, Sources
 from .stages import Stage, given_stages, in_effect, refuse_too_many, saved_stages, stage
 
+_START = operator.attrgetter("start")
+
 
 class _Layout(NamedTuple):
-    """The kernel's tables for one seed."""
+    """The kernel's tables for one seed, and for the stages from the `first` on."""
 
     seed: int
+    first: int
     stages: np.ndarray
     heaps: np.ndarray
     before: np.ndarray  # each source's count at the start of each stage
@@ -41,6 +46,7 @@ class MixtureOrder(KernelOrder):
 
     joined = True
     _layout: _Layout | None = None
+    _known: tuple[int, int, np.ndarray] | None = None  # a seed, a stage, and each source's count at its start
     takes_saved_length = False  # whether a state's num_samples holds, where another would change its past
 
     def __init__(
@@ -67,13 +73,29 @@ class MixtureOrder(KernelOrder):
             self._rows[source] = number, *spec.shapes(np.array([checks.MAX_ITEMS]))[0], len(self._nested)
         self._take_on([])
 
-    def _take_on(self, reweights: list[Stage]) -> None:
-        self.reweights, self.stages, self._layout = reweights, in_effect(self.planned + reweights), None
-        self._history = History(self.sources, self._kinds, self.stages, self.planned[0], self.length)
-        self._base = f"mixture size={self.bound} num_samples={self.length} weights={self._history.weights}"
-        self._base += self.lanes.description if self.lanes else ""
-        self._carried = self.sources.names_field + f" reweights={';'.join(x.text for x in reweights)}" * bool(reweights)
-        self.description = self._base + self._history.plan
+    def _take_on(self, reweights: list[Stage], stages: list[Stage] | None = None) -> None:
+        self.reweights, self.stages = reweights, stages or in_effect(self.planned + reweights)
+        for name in ("_layout", "_known", "_history", "_carried", "description"):
+            vars(self).pop(name, None)
+
+    # These three grow with the reweights, so they are worked out only when a state or another rank needs them.
+
+    @functools.cached_property
+    def _history(self) -> History:
+        return History(self.sources, self._kinds, self.stages, self.planned[0], self.length)
+
+    @functools.cached_property
+    def _carried(self) -> str:
+        texts = ";".join(one.text for one in self.reweights)
+        return self.sources.names_field + (texts and f" reweights={texts}")
+
+    @functools.cached_property
+    def description(self) -> str:  # type: ignore[override]
+        return self.description_at(0, 0, 0) + self._history.plan
+
+    def _stage_at(self, position: int) -> int:
+        """The number of the earliest stage that a lane can be in at a position of the run."""
+        return bisect.bisect_right(self.stages, self.stretch_start(position), key=_START) - 1
 
     def _in_lane(self, position: int) -> int:
         """Where the leading lane has got to at a position of the run."""
@@ -105,7 +127,14 @@ class MixtureOrder(KernelOrder):
         lengths, start = self.sources.lengths, self.edge(position)
         refuse_too_many(len(self.stages) + 1, len(lengths))
         new = stage("weights", start, self.edge, source_weights(self.sources.listed(weights), len(lengths)), lengths)
-        (twin := copy.copy(self))._take_on([*(one for one in self.reweights if one.start < start), new])
+        earlier, planned, kept = (
+            bisect.bisect_left(x, start, key=_START) for x in (self.reweights, self.planned, self.stages)
+        )
+        changed = in_effect([*self.stages[max(kept - 1, 0) : kept], *self.planned[planned:], new])
+        (twin := copy.copy(self))._take_on([*self.reweights[:earlier], new], self.stages[: max(kept - 1, 0)] + changed)
+        number, layout = min(self._stage_at(position), kept - 1), self._layout
+        if layout and number >= layout.first:  # so that a running loop need not deal the earlier stages again
+            twin._known = layout.seed, number, layout.before[number - layout.first]
         return twin
 
     def restored(self, saved: Fields, drawn: int, lookup: Lookup) -> Order:
@@ -119,7 +148,8 @@ class MixtureOrder(KernelOrder):
         return twin
 
     def description_at(self, seed: int, epoch: int, position: int) -> str:
-        return self._base
+        base = f"mixture size={self.bound} num_samples={self.length} weights={self._history.weights}"
+        return base + (self.lanes.description if self.lanes else "")
 
     def past(self, drawn: int) -> str:
         return self._history.until(drawn) + self._carried
@@ -137,19 +167,24 @@ class MixtureOrder(KernelOrder):
 
     @property
     def gpu_bytes(self) -> int:
-        own = self._rows.nbytes + sum(one.heap.nbytes + 32 for one in self.stages)
+        own = self._rows.nbytes + len(self.stages) * (64 * len(self._rows) + 32)
         return own + sum(part.gpu_bytes for part in self.parts)
 
-    def _laid_out(self, seed: int) -> _Layout:
-        if (layout := self._layout) and (layout.seed == seed or len(self.stages) == 1):
+    def _laid_out(self, seed: int, position: int) -> _Layout:
+        """The tables for the run from that position on."""
+        layout, known, needed = self._layout, self._known, self._stage_at(position) if self.stages[1:2] else 0
+        if layout and layout.first <= needed and (layout.seed == seed or len(self.stages) == 1):
             return layout
-        heaps = np.concatenate([one.heap for one in self.stages])
-        starts = np.array([self._in_lane(one.start) for one in self.stages], np.uint64)
-        leaves = np.array([len(one.heap) // 2 for one in self.stages], np.uint64)
+        first, counted = known[1:] if known and known[0] == seed and known[1] <= needed else (0, 0)
+        ahead = self.stages[first:]
+        heaps = np.concatenate([one.heap for one in ahead])
+        starts = np.array([self._in_lane(one.start) for one in ahead], np.uint64)
+        leaves = np.array([len(one.heap) // 2 for one in ahead], np.uint64)
         tops, shifts = 2 * (leaves.cumsum() - leaves), trees.word(seeds.key(b"stage", seed), starts) >> 2
-        shifts[0] = 0
+        shifts[starts == 0] = 0
         before = np.zeros((len(starts) + 1, len(self._rows)), np.uint64)
-        if len(starts) > 1:
+        before[0] = counted
+        if len(self.stages) > 1:
             edges, key = (starts, np.append(starts[1:], starts[-1:])), seeds.key(b"tree", seed)
             at_start, at_end = (trees.deal(heaps, tops, leaves, key, edge + shifts) for edge in edges)
             owner = np.repeat(np.arange(len(starts)), leaves.astype(np.int64))
@@ -160,12 +195,15 @@ class MixtureOrder(KernelOrder):
         stages = np.stack([starts, shifts, tops, leaves], 1)
         words = np.concatenate([stages.ravel(), self._rows.ravel(), heaps.ravel()])
         heaps = words[-heaps.size :].reshape(-1, 4)
-        self._layout = layout = _Layout(seed, stages, heaps, before, Table(torch.from_numpy(words.view(np.int64))))
+        self._layout = layout = _Layout(
+            seed, first, stages, heaps, before, Table(torch.from_numpy(words.view(np.int64)))
+        )
         return layout
 
     def _dealt(self, seed: int, edge: int) -> np.ndarray:
         """Each source's count at the edge of a stretch, which counts from the start of the run."""
-        layout, number = self._laid_out(seed), bisect.bisect_right(self.stages, edge, key=lambda one: one.start) - 1
+        layout = self._laid_out(seed, edge)
+        number = bisect.bisect_right(self.stages, edge, key=_START) - 1 - layout.first
         _, shift, top, leaves = layout.stages[number : number + 1].T
         heap = layout.heaps[int(top[0]) :][: 2 * int(leaves[0])]
         reached = trees.deal(heap, top - top, leaves, seeds.key(b"tree", seed), shift + np.uint64(self._in_lane(edge)))
@@ -183,6 +221,7 @@ class MixtureOrder(KernelOrder):
         name = "a mixture's epoch * num_samples + position"
         checks.integer(name, span.epoch * self.length + last, 0, checks.MAX_ITEMS // ways)
         key, lane = seeds.key(b"window", seed), None
+        layout = self._laid_out(seed, span.epoch * self.length + (span.start if positions is None else 0))
         if self.lanes:
             positions = positions_of(span, out) if positions is None else positions
             lane, place = self.lanes.locate(span.epoch * self.length + positions)
@@ -192,7 +231,7 @@ class MixtureOrder(KernelOrder):
             span, positions = Span(0, 0, 1, checks.MAX_ITEMS), place - inside + shuffled
         stretches = spec.network(STRETCH, key), spec.network(span.length % STRETCH or STRETCH, key)
         keys = seeds.key(b"tree", seed), seeds.key(b"source", seed)
-        counts, table = (len(self.stages), len(self._rows)), self._laid_out(seed).table.on(out.device)
+        counts, table = (len(layout.stages), len(self._rows)), layout.table.on(out.device)
         if not self._nested:
             return kernels.mixture(out, table, *counts, span, *stretches, *keys, positions)
         found = torch.empty(len(out), dtype=torch.int64, device=out.device)

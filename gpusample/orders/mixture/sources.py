@@ -5,7 +5,6 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
-from ...basics import callers
 from ..base import Order
 
 
@@ -41,15 +40,9 @@ class Sources:
         known = set(self.labels)
         unknown = [label for label in labels if label not in known]
         unique = len(set(labels)) == len(labels) and len(known) == len(self.labels)
-        by_label = unique and not unknown and not isinstance(self.labels, range)
-        if not (by_label or self.named or isinstance(weights, Mapping)):
-            callers.warn(
-                "gpusample reads this Series of weights by position, since the sources do not have its labels. Give "
-                "the sources as a dict to match them by name, or pass weights.tolist() if that order is meant"
-            )
-            return weights
         if unknown or not unique:
             fault = f"{unknown[0]!r} is no source" if unknown else "a label comes twice"
-            raise ValueError(f"in the weights, {fault}. The sources are {str(list(self.labels))[1:-1]:.300}")
+            way = "" if isinstance(weights, Mapping) else ". To go by position instead, pass weights.tolist()"
+            raise ValueError(f"in the weights, {fault}. The sources are {str(list(self.labels))[1:-1]:.300}{way}")
         given = dict(weights.items())
         return [given.get(label, 0) for label in self.labels]
