@@ -79,6 +79,24 @@ def _loaders(run: Run, device: torch.device, n: int) -> None:
     run.compare("TensorLoader epoch, batches of 1,024 x 32 floats", n, device, resident, peers, each_once(n))
 
 
+def _short_epoch(run: Run, device: torch.device) -> None:
+    """What it costs to start a loop."""
+    x, y = torch.rand(2048, 64, device=device), torch.arange(2048, device=device)
+    loader = gs.TensorLoader(x, y, batch_size=256, shuffle=True, seed=1)
+
+    def batches() -> tuple[torch.Tensor, ...]:
+        return torch.randperm(2048, device=device).split(256)
+
+    peers = {
+        "torch.randperm, split and index_select": lambda: [
+            (x.index_select(0, i), y.index_select(0, i)) for i in batches()
+        ],
+        "torch.randperm, split and x[i]": lambda: [(x[i], y[i]) for i in batches()],
+    }
+    job, check = "TensorLoader epoch of 8 batches, two tensors", each_once(2048)
+    run.compare(job, 2048, device, lambda: list(loader), peers, lambda found: check([rows for _, rows in found]))
+
+
 def _seeded_samples(run: Run, n: int) -> None:
     items: Any = range(n)
     ours, plain = (gs.DataLoader[int](items, 32, shuffle=True, seed=1, seed_samples=flag) for flag in (True, False))
@@ -101,6 +119,7 @@ def edges(run: Run) -> None:
 def loaders(run: Run) -> None:
     for device, n in run.cases(10**5 if run.quick else 10**6):
         _loaders(run, device, n)
+        _short_epoch(run, device)
 
 
 def _first(run: Run, job: str, device: torch.device, n: int, make: Callable[[], Any], peers: dict[str, Any]) -> None:

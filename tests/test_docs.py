@@ -5,7 +5,7 @@ import pytest
 
 from support import ROOT, code_of, run_page, torchrun
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 @pytest.mark.slow

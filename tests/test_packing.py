@@ -279,3 +279,19 @@ def test_a_source_that_is_never_read_computes_nothing():
     mixture = gs.MixtureSampler([make(), gs.PackingSampler(unread, 32)], [1, 0], seed=1)
     unread += 1  # which a first read would notice
     assert len(list(mixture)) == 2 * len(make())
+
+
+def test_the_manuals_recipe_traces_a_packed_batch_after_a_reweight():
+    def build():
+        return gs.MixtureSampler(SOURCES["packed"](seed=None), [3, 1], num_samples=3000, seed=5)
+
+    mixture, seen = build(), []
+    for batch in gs.BatchSampler(mixture, 100):
+        seen.append(np.concatenate(batch))
+        if len(seen) == 3:
+            mixture.reweight([0, 1])
+    (again := build()).load_state_dict(state := mixture.state_dict())
+    again.set_epoch(state["epoch"])
+    again.seek(20 * 100)
+    spans = np.concatenate(next(iter(gs.BatchSampler(again, 100))))
+    assert spans.tolist() == seen[20].tolist() and set(again.locate(spans[:, 0])[0].tolist()) == {1}

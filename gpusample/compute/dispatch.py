@@ -16,7 +16,7 @@ from ..basics import tracers
 from ..devices import choice, forks, streams
 from ..devices.choice import CPU, ON_CPU, Target
 from ..devices.errors import Unusable
-from ..devices.feed import block_sizes, drain, feed
+from ..devices.feed import FIRST_BLOCK, block_sizes, drain, feed
 from ..orders.base import Kernels, Order
 from .engines import Engine, allow_fallback, cpu_engine, engine_for, triton_engine
 
@@ -196,7 +196,8 @@ def blocks(
         if job.order:
             job.order.leave_gpu()
         engine = cpu_engine()
-    for first, count in block_sizes(done, total, block_size or CPU_BLOCK, unit):
+    first_block = FIRST_BLOCK * (4 if total and total <= 4 * FIRST_BLOCK else 1)  # a short epoch is one block
+    for first, count in block_sizes(done, total, block_size or CPU_BLOCK, unit, first_block):
         block = torch.empty(count, dtype=torch.int64, device=CPU)
         job.write(engine.kernels, block, first)
         yield block

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -61,6 +61,13 @@ def _suits_kernel(tensor: torch.Tensor) -> bool:
     return False
 
 
+def _selector(tensor: torch.Tensor) -> Callable[[int, torch.Tensor], torch.Tensor]:
+    """Its `index_select`."""
+    if signed := _SIGNED.get(tensor.dtype):
+        return lambda *arguments: tensor.view(signed).index_select(*arguments).view(tensor.dtype)
+    return tensor.index_select
+
+
 class Rows:
     """Gathers a batch from the tensors as they are at that time. Arrays become tensors on the same memory."""
 
@@ -71,7 +78,7 @@ class Rows:
             raise ValueError("tensors is empty: give at least one")
         self.keys = tuple(given) if isinstance(given, Mapping) else None
         self.tensors, self.device = tuple(self._named.values()), next(iter(self._named.values())).device
-        self._plain = {key: tensor for key, tensor in self._named.items() if _is_plain(tensor)}
+        self._plain = {f"tensors[{key!r}]": tensor for key, tensor in self._named.items() if _is_plain(tensor)}
         self.bound = 0  # every index will be below this
         self._gpu = self.device.index if self.device.type == "cuda" else None
         self._streams: set[int] = set()  # those that the allocator knows to be reading the tensors
@@ -96,12 +103,10 @@ class Rows:
         return length
 
     def _check_memory(self) -> None:
-        for key, tensor in self._plain.items():
-            memory.require(f"tensors[{key!r}]", tensor)
+        for name, tensor in self._plain.items():
+            memory.require(name, tensor)
             if tensor.shape[0] < self.bound:
-                raise ValueError(
-                    f"tensors[{key!r}] now has {len(tensor)} rows, and the sampler draws from {self.bound}"
-                )
+                raise ValueError(f"{name} now has {len(tensor)} rows, and the sampler draws from {self.bound}")
 
     def _plan(self, engine: Engine) -> None:
         """Choose the tensors that one launch gathers."""
@@ -109,7 +114,7 @@ class Rows:
         usable = engine.triton and choice.mode() != "cpu"
         fits = [usable and _is_plain(x) and x.device == engine.device and _suits_kernel(x) for x in self.tensors]
         self._by_kernel = any(fits) and engine.kernels.gatherer([*itertools.compress(self.tensors, fits)])
-        self._by_torch = [(place, tensor) for place, tensor in enumerate(self.tensors) if not fits[place]]
+        self._by_torch = [(place, _selector(tensor)) for place, tensor in enumerate(self.tensors) if not fits[place]]
         self._streams = set()
 
     def _lend(self, stream: torch.cuda.Stream) -> None:
@@ -132,9 +137,6 @@ class Rows:
         batch = self._by_kernel(indices, first, count) if self._by_kernel else []
         if self._by_torch and count != indices.shape[0]:
             indices = indices[first : first + count]
-        for place, tensor in self._by_torch:
-            if signed := _SIGNED.get(tensor.dtype):
-                batch.insert(place, tensor.view(signed).index_select(0, indices).view(tensor.dtype))
-            else:
-                batch.insert(place, tensor.index_select(0, indices))
+        for place, select in self._by_torch:
+            batch.insert(place, select(0, indices))
         return tuple(batch) if self.keys is None else dict(zip(self.keys, batch, strict=True))

@@ -104,4 +104,4 @@ def parts(
 
 def _split(block: torch.Tensor, size: int) -> Iterator[tuple[torch.Tensor, int, int]]:
     sizes = [size] * (block.shape[0] // size) + [block.shape[0] % size] * (block.shape[0] % size > 0)
-    return zip(block.split_with_sizes(sizes), itertools.repeat(0), sizes)
+    return zip(block.unsafe_split_with_sizes(sizes), itertools.repeat(0), sizes)  # views that autograd does not track
