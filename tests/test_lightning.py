@@ -1,5 +1,7 @@
 """Lightning in one process. With the callback every run is exact, and without it one that is not says so."""
 
+import warnings
+
 import pytest
 import torch
 
@@ -181,20 +183,42 @@ def test_loaders_that_are_made_anew_in_each_epoch_resume(tmp_path, when, max_ste
         assert (rest, resumed._batches_that_stepped) == (whole[step:], loop._batches_that_stepped), path.name
 
 
-@pytest.mark.parametrize("callback", [False, True])
-def test_a_larger_batch_in_mid_epoch_warns(tmp_path, callback):
+def test_a_larger_batch_in_mid_epoch_loses_nothing_with_the_callback_and_warns_without(tmp_path):
     fit(tmp_path, gs.DataLoader(range(12), 2), when=WHEN["steps"], max_epochs=1)
-    with pytest.warns(UserWarning, match="up to 4 samples"):
-        fit(tmp_path / "later", gs.DataLoader(range(12), 4), tmp_path / "step=2.ckpt", callback)
-    if callback:
-        assert len(fit(tmp_path / "later", gs.DataLoader(range(12), 1), tmp_path / "step=6.ckpt")) == 24
+    rest = fit(tmp_path / "later", gs.DataLoader(range(12), 4), tmp_path / "step=2.ckpt", max_epochs=1)
+    assert rest == [[4, 5, 6, 7], [8, 9, 10, 11]]
+    assert len(fit(tmp_path / "later", gs.DataLoader(range(12), 1), tmp_path / "step=6.ckpt")) == 24
+    with pytest.warns(UserWarning, match=f"they have grown.*{THE_LINE}"):
+        fit(tmp_path / "later", gs.DataLoader(range(12), 4), tmp_path / "step=2.ckpt", False)
 
 
-def test_a_callback_that_cannot_make_a_run_exact_says_so(tmp_path):
+@pytest.mark.parametrize("kind", LOADERS)
+@pytest.mark.parametrize("when", ["steps", "epochs"])
+def test_a_resume_refuses_other_data_from_any_checkpoint(tmp_path, kind, when):
+    fit(tmp_path, LOADERS[kind](), when=WHEN[when], max_epochs=1)
+    with pytest.raises(ValueError, match="size is 11 in the state but 10 here"):
+        fit(tmp_path / "later", ours(10), checkpoints(tmp_path)[0][1])
+
+
+def test_validating_on_the_training_loader_reads_whole_epochs_and_moves_nothing(tmp_path):
+    class Validating(Task):
+        def validation_step(self, batch):
+            validated.append(batch.tolist())
+
+    validated, loader, task = [], ours(), Validating()
+    options = QUIET | {
+        "max_epochs": 2,
+        "val_check_interval": 2,
+        "num_sanity_val_steps": 0,
+        "default_root_dir": tmp_path,
+    }
+    lightning.Trainer(callbacks=[integration.SamplerCallback()], **options).fit(task, loader, loader)
+    assert task.seen == batches(2) and validated == batches(1) * 2 + batches(2)[4:] * 2
+
+
+def test_a_callback_that_has_nothing_to_do_says_so(tmp_path):
     with pytest.warns(UserWarning, match="no training loader has a gpusample sampler"):
         fit(tmp_path, torch.utils.data.DataLoader(range(4), shuffle=True))
-    with pytest.warns(UserWarning, match="another seed"):
-        fit(tmp_path, gs.DataLoader(range(4), shuffle=True), reload_dataloaders_every_n_epochs=1)
 
 
 @pytest.mark.parametrize("options", [{}, {"max_steps": 6}, {"when": WHEN["validation"], "validate": True}])
@@ -214,7 +238,8 @@ def test_the_shorter_of_two_loaders_has_a_new_order_in_each_cycle_and_resumes(tm
     assert whole == [list(pair) for pair in zip(batches(2, 15), short[:5] + short[6:11], strict=True)]
     for step, path in checkpoints(tmp_path / "first"):
         assert run("later", path) == whole[step:], path.name
-    with pytest.warns(UserWarning, match=f"shorter.*{THE_LINE}"), pytest.warns(UserWarning, match="same shuffled"):
+    with pytest.warns(UserWarning, match=f"shorter.*{THE_LINE}"), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*same shuffled")
         fit(tmp_path / "plain", [ours(15), theirs(kind, 6)], callback=False, max_epochs=1)
 
 

@@ -54,9 +54,11 @@ def test_the_trainer_resumes_from_every_checkpoint(tmp_path, endless):
         )
 
 
-def test_dropping_that_cannot_reach_given_batches_warns(tmp_path):
-    with pytest.warns(UserWarning, match="dataloader_drop_last does not reach"):
-        train(tmp_path, sampler=gs.GroupedBatchSampler([0] * 11, 2, seed=0), dataloader_drop_last=True, max_steps=1)
+def test_dataloader_drop_last_reaches_a_sampler_of_batches(tmp_path):
+    sampler = gs.GroupedBatchSampler([0] * 11, 2, seed=0, rank=0, num_replicas=4)
+    assert len(sampler) == 2
+    train(tmp_path, sampler=sampler, dataloader_drop_last=True, max_steps=1)
+    assert len(sampler) == 1
 
 
 def test_a_resume_with_other_batches_says_what_must_stay(tmp_path):

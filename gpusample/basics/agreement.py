@@ -12,7 +12,10 @@ import torch.distributed as dist
 from . import callers
 from .distributed import has_process_group
 
-_used: collections.Counter[Any] = collections.Counter()  # for the lines of code that made them
+# For each origin, which is the lines of code that made them:
+_made: collections.Counter[Any] = collections.Counter()  # how many things there are
+_compared: collections.Counter[Any] = collections.Counter()  # how many have been compared
+_peeked: dict[Any, set[int]] = collections.defaultdict(set)  # and which were only peeked at
 _inherited: Any = None  # the parent's process group, whose connection a forked child must leave alone
 _WITHDRAWN = "withdrawn"
 
@@ -27,14 +30,24 @@ if hasattr(os, "register_at_fork"):
 
 
 class Agreement:
-    """One thing that all ranks make. They know it by the lines of code that made it, and by how many things from those
-    lines were compared before it. So an extra sampler that one rank only peeks at is not taken for a disagreement."""
+    """One thing that all ranks make. They know it by the lines of code that made it, and by two numbers: how many from
+    those lines were made before it, leaving out any that were only peeked at, and how many were compared before it.
 
-    _number = 0
+    So an extra sampler on one rank, or another order of use, is never taken for a disagreement.
+    """
+
+    _numbers: tuple[int, int] | None = None  # from its first comparison on
 
     def __init__(self, origin: Any = None) -> None:
         frames = itertools.islice(callers.users_frames(), 2)
         self._origin = origin or tuple((frame.f_code.co_qualname, frame.f_lineno) for frame in frames)
+        self._serial = _made[self._origin]
+        _made[self._origin] += 1
+
+    def peeked(self) -> None:
+        """Call when it is first used, which may be all that ever happens to it."""
+        if not self._numbers:
+            _peeked[self._origin].add(self._serial)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Agreement, (("a copy of", self._origin),)  # which may be given another seed
@@ -43,12 +56,14 @@ class Agreement:
         """Replace the topic's value if it is the one `expected`, and give the value that it then has."""
         if not has_process_group() or dist.group.WORLD is _inherited:
             return None
-        if not self._number:
-            _used[self._origin] += 1
-            self._number = _used[self._origin]
+        if not self._numbers:
+            (peeked := _peeked[self._origin]).discard(self._serial)
+            self._numbers = self._serial - sum(other < self._serial for other in peeked), _compared[self._origin]
+            _compared[self._origin] += 1
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")  # a store may outlive its ranks
         key = (
-            "gpusample/" + hashlib.blake2b(repr((self._origin, self._number, topic, attempt)).encode()).hexdigest()[:24]
+            "gpusample/"
+            + hashlib.blake2b(repr((self._origin, self._numbers, topic, attempt)).encode()).hexdigest()[:24]
         )
         with contextlib.suppress(RuntimeError):  # the store has gone, or cannot compare: no reason to stop training
             store = dist.distributed_c10d._get_default_store()
@@ -68,4 +83,4 @@ class Agreement:
 
     def overhear(self, topic: Any) -> str | None:
         """What another rank has said, if any has. It gives this thing no number."""
-        return self._exchange(topic, None, "") if self._number else None
+        return self._exchange(topic, None, "") if self._numbers else None

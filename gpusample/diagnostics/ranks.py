@@ -49,6 +49,7 @@ class Comparison:
             self._agreement.withdraw(*self._said)
             topic = topic[0], self._said[0][1] + 1
         self._due = topic, sequence
+        self._agreement.peeked()
         return True
 
     def going_on(self) -> None:

@@ -11,6 +11,7 @@ from ..basics import callers
 from ..diagnostics import trainers
 from ..diagnostics.loops import watch_of
 from ..reading.cursor import Cursor, batching_of
+from ..reading.plan import Plan
 from ..reading.schedule import Schedule, schedule_of
 from ..reading.state import KEYS, OtherSequence, State
 from ..samplers.base import SharesState
@@ -191,6 +192,7 @@ class SamplerCallback(_Callback):
             if not isinstance(loaders[number], SharesState):
                 loaders[number].load_state_dict(state)
         for feed in self._feeds:
+            feed.schedule.progress.restart(Plan(feed.schedule.progress.track.plan.succession))  # with no `set_epoch`
             exact = (saved.get("samplers") or {}).get(feed.number)
             if state := exact or _sampler_state(own.get(feed.number)):
                 feed.resume(state, bool(trainer.reload_dataloaders_every_n_epochs) and not within)

@@ -63,6 +63,13 @@ def check_the_later_rank_raises_at_its_second_draw_and_the_earlier_never_waits()
         dist.barrier()
 
 
+def check_a_peek_at_a_sampler_from_the_same_lines_hides_no_disagreement():
+    for seed in [*range(1 - RANK), 5 + RANK]:
+        sampler = gs.RandomSampler(10, seed=seed)
+        next(iter(sampler))
+    assert sorted(map(len, gathered(complaints(sampler)))) == [0, 1]
+
+
 def check_peeks_looks_and_warm_ups_are_no_disagreement():
     samplers = [gs.WeightedRandomSampler([1, 2], 20, seed=seed) for seed in range(3)]  # made by the same lines
     if RANK == 0:

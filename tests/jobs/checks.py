@@ -12,6 +12,16 @@ def gathered(value):
     return everyone
 
 
+def disagreement(loop):
+    """Whether this rank's loop finds that the ranks disagree."""
+    try:
+        list(loop)
+    except RuntimeError as error:
+        assert "disagree" in str(error)
+        return True
+    return False
+
+
 @contextlib.contextmanager
 def heard():
     """gpusample's warnings, as a list that is filled at the end."""

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 import transformers
 import trl
-from checks import gathered, heard, run
+from checks import disagreement, gathered, heard, run
 from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
 from sentence_transformers.sentence_transformer.modules import StaticEmbedding
 
@@ -40,11 +40,11 @@ def check_accelerate_cannot_shard_twice():
 def check_a_sampler_that_accelerate_shards_must_agree_and_keep_its_sample_seeds():
     accelerator = accelerate.Accelerator(cpu=True)
     torch.manual_seed(RANK)
-    for cause, options in [("disagree", {}), ("seed_samples", {"seed": 0, "seed_samples": True})]:
-        with heard() as messages:
-            for _ in accelerator.prepare(gs.DataLoader(range(48), 4, shuffle=True, num_replicas=1, **options)):
-                dist.barrier()
-        assert len(messages) == 1 and cause in messages[0], messages
+    found = disagreement(accelerator.prepare(gs.DataLoader(range(48), 4, shuffle=True, num_replicas=1)))
+    assert sorted(gathered(found)) == [False, True]
+    with heard() as messages:
+        list(accelerator.prepare(gs.DataLoader(range(48), 4, True, num_replicas=1, seed=0, seed_samples=True)))
+    assert len(messages) == 1 and "seed_samples" in messages[0], messages
 
 
 def check_accelerate_steps_on_an_epochs_last_batch():

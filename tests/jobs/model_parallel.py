@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
-from checks import gathered, heard, run
+from checks import disagreement, gathered, heard, run
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
@@ -97,14 +97,11 @@ def check_prepare_loader_uses_accelerates_data_parallel_ranks():
         assert len(messages) == 1 and "parts of one model" in messages[0]
 
 
-def check_with_one_copy_of_the_model_a_missing_seed_warns_and_prepare_raises():
+def check_with_one_copy_of_the_model_a_missing_seed_and_prepare_raise():
     reset_accelerate()
     accelerator = accelerate.Accelerator(cpu=True, parallelism_config=accelerate.ParallelismConfig(tp_size=4))
     torch.manual_seed(RANK)
-    with heard() as messages:
-        for _ in prepare_loader(accelerator, loader(seed=None)):
-            dist.barrier()
-    assert len(messages) == 1 and "disagree" in messages[0]
+    assert sum(gathered(disagreement(prepare_loader(accelerator, loader(seed=None))))) == 3
     with pytest.raises(RuntimeError, match="one model.*prepare_loader"):
         rows(accelerator.prepare(loader()))
 

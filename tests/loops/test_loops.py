@@ -221,11 +221,17 @@ def test_a_sampler_goes_on_after_its_own_error():
     assert list(iterator) == data
 
 
-def test_a_tensor_loader_gathers_a_failed_batch_again(monkeypatch):
-    iterator = iter(gs.TensorLoader(torch.arange(6), batch_size=2))
+def test_a_tensor_loader_gathers_a_failed_batch_again():
+    class Failing(torch.Tensor):
+        def index_select(self, *arguments):
+            if failures.pop(0):
+                raise MemoryError
+            return super().index_select(*arguments)
+
+    failures = [False, True, False, False]
+    iterator = iter(gs.TensorLoader(torch.arange(6).as_subclass(Failing), batch_size=2))
     next(iterator)
-    with monkeypatch.context() as patch, pytest.raises(TypeError):
-        patch.setattr(torch.Tensor, "index_select", None)
+    with pytest.raises(MemoryError):
         next(iterator)
     assert flat(iterator) == [2, 3, 4, 5]
 
