@@ -479,17 +479,18 @@ if __name__ == "__main__":
     ANSWERS.write_text("{\n" + ",\n".join(families) + "\n}\n")
 
 
-def cut_line(seed, lengths, size, overlap, epoch):
-    documents = [permutation(len(lengths), key("documents", seed), epoch, i) for i in range(len(lengths))]
+def cut_line(seed, lengths, size, overlap, epoch, shuffle=True):
+    count = len(lengths)
+    documents = [permutation(count, key("documents", seed), epoch, i) if shuffle else i for i in range(count)]
     line = [(document, token) for document in documents for token in range(lengths[document])]
     sequences = []
-    for first in range(0, len(line) - size + 1, size - overlap):
+    for first in range(0, len(line) - size + 1 if shuffle else max(1, len(line) - overlap), size - overlap):
         runs = [list(run) for _, run in itertools.groupby(line[first : first + size], lambda token: token[0])]
         sequences.append([[run[0][0], run[0][1], run[-1][1] + 1] for run in runs])
     return sequences
 
 
-def best_fit(seed, lengths, size, epoch):
+def best_fit(seed, lengths, size, epoch, shuffle=True):
     full = [[[d, start, start + size]] for d, n in enumerate(lengths) for start in range(0, n - size + 1, size)]
     line, packs = sorted((d for d, n in enumerate(lengths) if n % size), key=lambda d: -(lengths[d] % size)), []
     rests = [lengths[d] % size for d in line]
@@ -500,16 +501,25 @@ def best_fit(seed, lengths, size, epoch):
 
     def span(rest):
         a, used[rest] = rests.index(rest), used[rest] + 1
-        d = line[a + feistel(rests.count(rest), k, word(word(k, epoch), a), used[rest] - 1)]
+        d = (
+            line[a + feistel(rests.count(rest), k, word(word(k, epoch), a), used[rest] - 1)]
+            if shuffle
+            else line[a + used[rest] - 1]
+        )
         return [d, lengths[d] - rest, lengths[d]]
 
     return full + [[span(rest) for rest in pack] for pack in sorted(packs, reverse=True)]
 
 
-def packed(seed, lengths, size, whole=False, overlap=0, epoch=0):
+def packed(seed, lengths, size, whole=False, overlap=0, epoch=0, shuffle=True, truncate=False):
     """One epoch."""
-    found = best_fit(seed, lengths, size, epoch) if whole else cut_line(seed, lengths, size, overlap, epoch)
-    return [found[permutation(len(found), seed, epoch, p)] for p in range(len(found))]
+    lengths = [min(n, size) for n in lengths] if truncate else lengths
+    found = (
+        best_fit(seed, lengths, size, epoch, shuffle)
+        if whole
+        else cut_line(seed, lengths, size, overlap, epoch, shuffle)
+    )
+    return [found[permutation(len(found), seed, epoch, p)] for p in range(len(found))] if shuffle else found
 
 
 def lengths_hash(lengths):

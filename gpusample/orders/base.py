@@ -48,6 +48,7 @@ class Order(ABC):
     numbered = False
     yields = "indices"  # or "batches", or other words for what those are. A mixture's sources must yield the same
     decoded_at_once = 2048
+    sequence_length: int | None = None  # in tokens, if its items are packed sequences
 
     length: int  # positions in an epoch
     bound: int  # every index is below this; 0 if that is not known in advance

@@ -19,6 +19,7 @@ class Derived(Order):
         self.source, self._note, self.parts, self.lanes = source, note, (source, *others), source.lanes
         self.length, self.bound, self.dataset_size = source.length, source.bound, source.dataset_size
         self.numbered, self.yields, self.decoded_at_once = source.numbered, source.yields, source.decoded_at_once
+        self.sequence_length = source.sequence_length
         self.has_kernels = any(part.has_kernels for part in self.parts)
         self.threadsafe = all(part.threadsafe for part in self.parts)
         self.random = any(part.random for part in self.parts)

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from ..basics import checks
+from ..compute.dispatch import lookup_on_cpu
 from ..devices.choice import Device
 from ..orders import buckets
 from ..orders.composed import Rearranged
@@ -29,6 +30,8 @@ class PackingSampler(Sampler):
         whole: Cut only the documents that are longer than a sequence, and leave some room for padding. Otherwise
             documents are cut wherever a sequence ends, and every sequence is full.
         overlap: The tokens that each sequence shares with the next one on the line of documents. Not with `whole`.
+        shuffle: With False, every epoch is packed the same and no token is left out, as evaluation needs.
+        truncate: With `whole`, drop the end of a document that is longer than a sequence.
         (common)
 
     Example:
@@ -38,6 +41,7 @@ class PackingSampler(Sampler):
     """
 
     sequence_length, whole, overlap = argument("sequence_length"), argument("whole"), argument("overlap")
+    truncate = argument("truncate")
 
     def __init__(
         self,
@@ -46,6 +50,8 @@ class PackingSampler(Sampler):
         *,
         whole: bool = False,
         overlap: int = 0,
+        shuffle: bool = True,
+        truncate: bool = False,
         seed: int | None = None,
         generator: torch.Generator | None = None,
         rank: int | None = None,
@@ -65,7 +71,34 @@ class PackingSampler(Sampler):
             raise ValueError(f"overlap must be below sequence_length={size}, got {overlap}")
         if whole and overlap:
             raise ValueError(f"got both whole=True and overlap={overlap}: whole documents share no tokens")
+        self.truncate, shuffle = checks.flag("truncate", truncate), checks.flag("shuffle", shuffle)
+        if truncate and not whole:
+            raise ValueError("truncate=True needs whole=True: without that, every sequence's end cuts a document")
         checked = Lengths(lengths, buckets.MOST_ITEMS if whole else MOST_DOCUMENTS)
-        line: Sequences = BestFit(checked, size) if whole else CutLine(checked, size, self.overlap)
-        order = Rearranged(line, SliceOrder("", line.length, line.length, line.length))
+        if not checked.total:
+            raise ValueError("lengths are all 0: there is nothing to pack")
+        self._sequences: Sequences = (
+            BestFit(checked, size, shuffle, truncate) if whole else CutLine(checked, size, self.overlap, shuffle)
+        )
+        count = self._sequences.length
+        order = Rearranged(self._sequences, SliceOrder("", count, count, count)) if shuffle else self._sequences
         super().__init__(schedule_from(order, locals()))
+
+    def summary(self) -> str:
+        """Describe the first pass through the documents, for all ranks together.
+
+        Returns:
+            A line with the sequences, the share of them that is not padding, the documents cut and the tokens left out.
+
+        Example:
+            >>> gpusample.PackingSampler([3, 6], 4, whole=True, truncate=True, seed=7).summary()
+            '2 sequences of 4 tokens, 87.50% full; 1 of 2 documents cut; 2 of 9 tokens left out'
+        """
+        sequences, lengths = self._sequences, self._sequences.lengths
+        tokens, padding, cut = sequences.tally(self.seed, lookup_on_cpu)
+        fill = 1 - padding / (sequences.length * sequences.size)
+        return (
+            f"{sequences.length:,} sequences of {sequences.size:,} tokens, "
+            f"{fill:.2%} full; {cut:,} of {lengths.count:,} documents cut; "
+            f"{lengths.total - tokens:,} of {lengths.total:,} tokens left out"
+        )

@@ -65,7 +65,7 @@ class MixtureOrder(KernelOrder):
         self.parts = tuple(source.order for source in self._nested.values())
         self.threadsafe = all(part.threadsafe for part in self.parts)
         if self.parts and self.parts[0].numbered:  # then all are. A number is a source's draw * sources + that source
-            self.numbered, self.yields = True, self.parts[0].yields
+            self.numbered, self.yields, self.sequence_length = True, self.parts[0].yields, self.parts[0].sequence_length
             self.decoded_at_once = max(part.decoded_at_once for part in self.parts)
         self._rows = np.zeros((len(sources.sizes), 6), np.uint64)
         self._rows[:, 0], self._rows[:, 1:5] = sources.starts, spec.shapes(np.array(sources.sizes))

@@ -1,8 +1,9 @@
 """What both ways to pack have in common."""
 
+import copy
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,13 +18,35 @@ BLOCK = 2**16  # documents that are read at once, so that nothing as large as `l
 _SLOTS = 2**16  # about so many documents are looked at to decode one run of sequences
 
 
+class Spans(np.ndarray):
+    """One sequence. Its end may cut the last document, so it also says how long the sampler takes that one to be."""
+
+    last_length: int | None = None  # a slice or a copy does not know
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return np.ndarray.view, (np.asarray(self), Spans), vars(self)
+
+    def __setstate__(self, state: Any) -> None:
+        vars(self).update(state)
+
+
+class Tally(NamedTuple):
+    """What one epoch does with the documents."""
+
+    tokens: int  # that are in some sequence
+    padding: int
+    cut: int  # documents of which sequences have only parts
+
+
 class Lengths:
     """The documents' lengths, checked and hashed in one pass, and not copied."""
+
+    _most: int | None = None
 
     def __init__(self, given: Any, most: int) -> None:
         if not hasattr(given, "__len__") or (isinstance(given, Sequence) and given and np.ndim(given[0])):
             raise TypeError("lengths must have each document's number of tokens, as [len(x) for x in documents] does")
-        self._values = values = on_host(as_array("lengths", given))
+        self.given = values = on_host(as_array("lengths", given))
         if values.ndim != 1 or values.dtype.kind not in "iuf":
             got = f"{values.dtype} of shape {values.shape}"
             raise TypeError(f"lengths must have each document's number of tokens, in one dimension, got {got}")
@@ -40,8 +63,13 @@ class Lengths:
         checks.integer("the sum of lengths", self.total)
         self.digest = digest(np.array(hashes).view(np.int64))
 
+    def truncated(self, most: int) -> "Lengths":
+        (twin := copy.copy(self))._most = most
+        return twin
+
     def __getitem__(self, documents: np.ndarray | slice) -> np.ndarray:
-        return self._values[documents].astype(np.int64, copy=False)
+        lengths = self.given[documents].astype(np.int64, copy=False)
+        return lengths if self._most is None else np.minimum(lengths, self._most)
 
     def blocks(self) -> Iterator[np.ndarray]:
         return (self[first : first + BLOCK] for first in range(0, self.count, BLOCK))
@@ -61,8 +89,9 @@ class Sequences(NumberedOrder):
 
     has_kernels = True
 
-    def __init__(self, lengths: Lengths, size: int, length: int, packing: str) -> None:
+    def __init__(self, lengths: Lengths, size: int, length: int, packing: str, shuffle: bool) -> None:
         self.lengths, self.size, self.length, self.dataset_size = lengths, size, length, lengths.count
+        self.random, self.sequence_length, packing = shuffle, size, packing if shuffle else f"{packing} shuffle=False"
         self.description = f"packed size={lengths.count} sequence_length={size} {packing} lengths={lengths.digest}"
         self.yields = f"sequences of {size} tokens"
         self.decoded_at_once = max(1, _SLOTS // (64 + size * lengths.count // lengths.total))
@@ -71,6 +100,10 @@ class Sequences(NumberedOrder):
     def spans(self, numbers: np.ndarray, seed: int, epoch: int, lookup: Lookup) -> tuple[np.ndarray, np.ndarray]:
         """Those of some sequences of one epoch, end to end, and the place in `numbers` that each belongs to."""
 
+    @abstractmethod
+    def tally(self, seed: int, lookup: Lookup) -> Tally:
+        """That of epoch 0."""
+
     def decode(self, numbers: np.ndarray, seed: int, epoch: int, lookup: Lookup) -> list[np.ndarray]:
         items: list[Any] = [None] * len(numbers)
         later, numbers = np.divmod(numbers, self.length)
@@ -78,7 +111,9 @@ class Sequences(NumberedOrder):
             places = np.flatnonzero(later == ahead)
             for some in np.array_split(places, -(-len(places) // self.decoded_at_once)):
                 spans, owners = self.spans(numbers[some], seed, epoch + ahead & MASK64, lookup)
-                edges = np.searchsorted(owners, np.arange(len(some) + 1)).tolist()
-                for place, start, end in zip(some.tolist(), edges, edges[1:], strict=False):
-                    items[place] = spans[start:end].copy()
+                ends = np.searchsorted(owners, np.arange(len(some)), "right")
+                rows, lengths, start = spans.view(Spans), self.lengths.given[spans[ends - 1, 0]].tolist(), 0
+                for place, end, length in zip(some.tolist(), ends.tolist(), lengths, strict=True):
+                    items[place] = rows[start:end].copy()
+                    items[place].last_length, start = int(length), end
         return items

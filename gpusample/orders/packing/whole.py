@@ -13,7 +13,7 @@ import numpy as np
 from ..base import Lookup, ragged
 from ..buckets import sorted_by_rank
 from ..grouped import BucketShuffle
-from .base import BLOCK, Lengths, Sequences, refuse_changed
+from .base import BLOCK, Lengths, Sequences, Tally, refuse_changed
 
 MOST_TOKENS = 2**24  # in a sequence
 
@@ -44,9 +44,8 @@ def best_fit(histogram: list[tuple[int, int]], size: int) -> list[tuple[Pattern,
 class BestFit(Sequences):
     """The full sequences come first, and then those of each pattern."""
 
-    def __init__(self, lengths: Lengths, size: int) -> None:
-        if not lengths.total:
-            raise ValueError("lengths are all 0: there is nothing to pack")
+    def __init__(self, lengths: Lengths, size: int, shuffle: bool, truncate: bool) -> None:
+        lengths = lengths.truncated(size) if truncate else lengths
         histogram, self._full = np.zeros(size, np.int64), 0
         for block in lengths.blocks():
             full = block // size
@@ -63,7 +62,13 @@ class BestFit(Sequences):
         slots, self._slots = (self._repeats * np.repeat(counts, self._widths))[order], np.empty_like(order)
         self._slots[order] = slots.cumsum() - slots
         self.parts = (BucketShuffle(np.append(0, histogram[rests].cumsum())),) if patterns else ()
-        super().__init__(lengths, size, self._full + int(counts.sum()), "whole=True")
+        self._tokens = self._full * size + int(rests @ histogram[rests])
+        packing = "whole=True truncate=True" if truncate else "whole=True"
+        super().__init__(lengths, size, self._full + int(counts.sum()), packing, shuffle)
+
+    def tally(self, seed: int, lookup: Lookup) -> Tally:
+        cut = int(np.count_nonzero(self.lengths.given > np.int64(self.size)))
+        return Tally(self._tokens, self.length * self.size - self._tokens, cut)
 
     @functools.cached_property
     def _by_rest(self) -> np.ndarray:
@@ -97,7 +102,7 @@ class BestFit(Sequences):
         entries, repeat = ragged(self._repeats[rows])
         rows, owners = rows[entries], owners[entries]
         slots = self._slots[rows] + copies[owners] * self._repeats[rows] + repeat
-        documents = self._by_rest[lookup(self.parts[0], seed, epoch, slots).cpu().numpy()]
+        documents = self._by_rest[lookup(self.parts[0], seed, epoch, slots).cpu().numpy() if self.random else slots]
         stops = self.lengths[documents]
         refuse_changed((stops % self.size == self._rests[rows]).all())
         owners = np.concatenate([full, packed[owners]])
