@@ -5,8 +5,10 @@ from .functions.priority import PrioritySampler as PrioritySampler
 from .functions.shuffles import randperm as randperm
 from .functions.slices import shuffle_slice as shuffle_slice
 from .functions.split import random_split as random_split
+from .loaders.boundaries import collate_packed as collate_packed
 from .loaders.data import DataLoader as DataLoader
 from .loaders.packed import PackedDataset as PackedDataset
+from .loaders.separation import check_packing as check_packing
 from .loaders.tensor import TensorLoader as TensorLoader
 from .samplers.base import Sampler as Sampler
 from .samplers.batch import BatchSampler as BatchSampler

@@ -41,7 +41,7 @@ def test_a_docstring_describes_every_argument_and_the_result(name):
     described = re.findall(r"^    (\w+): ", doc.partition("Args:")[2].partition("\n\n")[0], re.MULTILINE)
     assert sorted(described) == sorted(one.name for one in parameters)
     assert inspect.isclass(thing) or ("Returns:" in doc) == (signature.return_annotation is not None)
-    assert ".Trainer" in name or all(one.kind is not one.VAR_KEYWORD for one in parameters)
+    assert ".Trainer" in name or "Mixin" in name or all(one.kind is not one.VAR_KEYWORD for one in parameters)
     assert name in METHODS or ">>>" in doc
 
 

@@ -16,7 +16,8 @@ from support import SIGMAS, interleave, take
 RANDOM = np.random.default_rng(0)
 LENGTHS = (RANDOM.lognormal(2, 1.2, 200).astype(int) * (RANDOM.random(200) < 0.9)).tolist()
 DOCUMENTS = [range(1000 * d, 1000 * d + n) for d, n in enumerate(LENGTHS)]
-MODES = [{}, {"overlap": 5}, {"whole": True}]
+MODES = [{}, {"overlap": 5}, {"whole": True}, {"whole": True, "truncate": True}]
+MODES += [mode | {"shuffle": False} for mode in MODES[:3]]
 
 pytestmark = pytest.mark.filterwarnings("error:.*gpusample")
 
@@ -43,10 +44,27 @@ def test_so_are_those_of_awkward_lengths(seed):
     size = int(random.choice([1, 2, 7, 16]))
     kinds = random.choice([0, 0, 0, 1, 2, 3, size - 1, size, size + 1, 3 * size, 40], random.integers(1, 6))
     lengths = [*random.choice(kinds, random.choice([0, 1, 63, 64, 130])).tolist(), size]
-    for mode in ({"overlap": int(random.integers(size))}, {"whole": True}):
-        assert listed(gs.PackingSampler(lengths, size, seed=seed, **mode)) == reference.packed(
-            seed, lengths, size, **mode
+    modes = {"overlap": int(random.integers(size))}, {"whole": True}, {"whole": True, "truncate": True}
+    for mode, shuffle in itertools.product(modes, (True, False)):
+        sampler = gs.PackingSampler(lengths, size, seed=seed, shuffle=shuffle, **mode)
+        sequences = listed(sampler)
+        assert sequences == reference.packed(seed, lengths, size, shuffle=shuffle, **mode)
+        spans = [span for sequence in sequences for span in sequence]
+        read = {(d, token) for d, start, stop in spans for token in range(start, stop)}
+        cut = {d for d, _, _ in spans} - {d for d, start, stop in spans if stop - start == lengths[d]}
+        assert shuffle or "truncate" in mode or len(read) == sum(lengths)
+        assert sampler.summary() == (
+            f"{len(sequences):,} sequences of {size} tokens, "
+            f"{1 - (len(sequences) * size - sum(b - a for _, a, b in spans)) / len(sequences) / size:.2%} full; "
+            f"{len(cut)} of {len(lengths)} documents cut; "
+            f"{sum(lengths) - len(read):,} of {sum(lengths):,} tokens left out"
         )
+
+
+def test_an_unshuffled_sampler_needs_no_seed_on_several_ranks_and_pads_a_small_set():
+    ranks = [gs.PackingSampler([3, 2], 4, shuffle=False, rank=rank, num_replicas=2) for rank in range(2)]
+    assert list(map(listed, ranks)) == [[[[0, 0, 3], [1, 0, 1]]], [[[1, 1, 2]]]]
+    assert listed(gs.PackingSampler([1], 4, overlap=3, shuffle=False)) == [[[0, 0, 1]]]
 
 
 @pytest.mark.parametrize("whole", [False, True])
@@ -126,7 +144,9 @@ def test_any_holder_of_the_lengths_gives_the_same_state_and_a_memory_map_is_not_
         ("overlap is 1 in the state", lambda: make().load_state_dict(make(overlap=1).state_dict())),
         ("needs a sampler of integers", lambda: make().indices()),
         ("pass it as sampler=", lambda: list(gs.DataLoader(gs.PackedDataset(DOCUMENTS, 32), batch_sampler=make()))),
-        ("sampler=gpusample.PackingSampler", lambda: list(gs.DataLoader(gs.PackedDataset(DOCUMENTS, 32)))),
+        ("sampler=gpusample.PackingSampler", lambda: gs.PackedDataset(DOCUMENTS, 32)[0]),
+        ("truncate=True needs whole=True", lambda: make(truncate=True)),
+        ("shuffle is False in the state", lambda: make().load_state_dict(make(shuffle=False).state_dict())),
         ("32 tokens for a sequence of 31", lambda: gs.PackedDataset(DOCUMENTS, 31)[next(iter(make()))]),
         ("sequence_length must be 64", lambda: [gs.PackedDataset(DOCUMENTS, 64)[spans] for spans in make()]),
         ("dataset has sequence_length=64", lambda: gs.DataLoader(gs.PackedDataset(DOCUMENTS, 64), sampler=make())),
@@ -134,7 +154,6 @@ def test_any_holder_of_the_lengths_gives_the_same_state_and_a_memory_map_is_not_
         ("ConcatDataset or Subset inside", lambda: gs.DataLoader(gs.PackedDataset([], 32) + DOCUMENTS, sampler=make())),
         ("each document's number of tokens", lambda: gs.PackingSampler(map(len, DOCUMENTS), 4)),
         ("one document's tokens", lambda: gs.PackedDataset(np.arange(9), 4)[[(0, 0, 1)]]),
-        ("pass the column", lambda: gs.PackedDataset([{"input_ids": [1]}], 4)[[(0, 0, 1)]]),
         ("must be integer tokens", lambda: gs.PackedDataset(["text"], 4)[[(0, 0, 4)]]),
         ("must be integer tokens", lambda: gs.PackedDataset([[0.5]], 4)[[(0, 0, 1)]]),
     ],
@@ -160,19 +179,6 @@ def test_a_sequence_has_its_tokens_positions_and_labels(holder):
         "position_ids": (torch.int64, [0, 1, 0, 1, 0, 1]),
         "labels": (torch.int64, [-100, 9, -100, 7, -100, -100]),
     }
-
-
-@pytest.mark.parametrize(
-    ("fault", "name"),
-    [("changes position_ids", "position_ids"), ("adds", "attention_mask")],
-)
-def test_a_collator_that_undoes_the_packing_warns(fault, name):
-    def first_batch(collate):
-        return next(iter(gs.DataLoader(gs.PackedDataset(DOCUMENTS, 32), 4, sampler=make(), collate_fn=collate)))
-
-    plain = first_batch(torch.utils.data.default_collate)
-    with pytest.warns(UserWarning, match=fault):
-        first_batch(lambda _: plain | {name: plain["input_ids"]})
 
 
 class Noisy(gs.PackedDataset):

@@ -19,7 +19,14 @@ TRAINERS, RELEASE = ("lightning", "trainer", "accelerate"), pytest.mark.release
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize(
     ("job", "ranks"),
-    [("hugging_face", 2), ("model_parallel", 4), ("lightning_ranks", 2), ("agreement", 2), ("two_ranks", 2)],
+    [
+        ("hugging_face", 2),
+        ("model_parallel", 4),
+        ("lightning_ranks", 2),
+        ("agreement", 2),
+        ("two_ranks", 2),
+        ("packed", 2),
+    ],
 )
 def test_every_rank_passes_every_check(tmp_path, job, ranks):
     checks = re.findall(r"def (check_\w+)", (JOBS / f"{job}.py").read_text())

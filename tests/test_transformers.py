@@ -218,52 +218,6 @@ def test_deepspeeds_tensor_parallel_ranks_are_known_before_its_mesh_is_made():
     assert data_parallel(accelerator) == (2, 4)
 
 
-DOCUMENTS = [torch.randint(1, 50, (n,), generator=torch.Generator().manual_seed(n)) for n in (9, 3, 14, 5, 2, 7, 30, 4)]
-
-
-def tiny_llama():
-    torch.manual_seed(0)
-    sizes = {"vocab_size": 50, "hidden_size": 16, "intermediate_size": 16, "initializer_range": 0.5}
-    layers = {"num_hidden_layers": 2, "num_attention_heads": 2, "use_cache": False}
-    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, **layers))
-
-
-@pytest.mark.parametrize("whole", [False, True])
-def test_a_packed_batch_has_the_loss_of_its_documents_one_by_one(whole):
-    model, sampler = tiny_llama(), gs.PackingSampler(list(map(len, DOCUMENTS)), 16, whole=whole, seed=1)
-    batch = next(iter(gs.DataLoader(gs.PackedDataset(DOCUMENTS, 16), len(sampler), sampler=sampler)))
-    alone = [DOCUMENTS[d][None, start:stop] for spans in sampler for d, start, stop in spans if stop > start + 1]
-    total = sum(model(row, labels=row).loss.item() * (row.numel() - 1) for row in alone)
-    expected = total / sum(row.numel() - 1 for row in alone)
-    assert model(**batch).loss.item() == pytest.approx(expected, rel=1e-5)
-    assert model(batch["input_ids"], labels=batch["labels"]).loss.item() != pytest.approx(expected, rel=1e-3)
-
-
-def test_the_trainer_resumes_on_packed_documents(tmp_path):
-    def weights(checkpoint=None):
-        sampler = gs.PackingSampler(list(map(len, DOCUMENTS)), 16, seed=1)
-        arguments = transformers.TrainingArguments(str(tmp_path), **QUIET, per_device_train_batch_size=2, max_steps=5)
-        trainer = Trainer(tiny_llama(), arguments, train_dataset=gs.PackedDataset(DOCUMENTS, 16), train_sampler=sampler)
-        trainer.train(checkpoint)
-        return trainer.model.lm_head.weight
-
-    assert weights().equal(weights(str(tmp_path / "checkpoint-3")))
-
-
-def test_a_tokenizers_collator_does_not_mask_packed_documents(tmp_path):
-    trainer = Trainer(
-        tiny_llama(),
-        transformers.TrainingArguments(str(tmp_path), **QUIET),
-        data_collator=transformers.DataCollatorWithPadding(None),
-        train_dataset=gs.PackedDataset(DOCUMENTS, 16),
-        train_sampler=gs.PackingSampler(list(map(len, DOCUMENTS)), 16, seed=1),
-    )
-    assert set(next(iter(trainer.get_train_dataloader()))) == {"input_ids", "position_ids", "labels"}
-    trainer.model.config.use_cache = True
-    with pytest.warns(UserWarning, match="use_cache = False"):
-        trainer.get_train_dataloader()
-
-
 class Stream(torch.utils.data.IterableDataset):
     def __iter__(self):
         return ({"index": i} for i in range(20))

@@ -45,6 +45,7 @@ class TrainersOrder:
         self.shards: int | None = batches.num_processes if isinstance(batches, BatchSamplerShard) else None
         self._sampler: Any = self._batches.sampler if type(self._batches) is data.BatchSampler else None
         self.batch_size: int | None = getattr(self._batches, "batch_size", None)
+        self.shuffles = type(self._sampler) is not data.SequentialSampler
         self.drop_last = bool(getattr(self._batches, "drop_last", False))
 
     @property
@@ -67,9 +68,8 @@ class TrainersOrder:
         if isinstance(sampler, Sampler):
             return sampler
         if type(sampler) in (data.RandomSampler, SeedableRandomSampler, data.SequentialSampler):
-            shuffle, replacement = type(sampler) is not data.SequentialSampler, getattr(sampler, "replacement", False)
-            options: dict[str, Any] = {"shuffle": shuffle, "seed": seed, "drop_last": self.drop_last}
-            return RandomSampler(sampler.data_source, replacement, len(sampler), **options)
+            options: dict[str, Any] = {"shuffle": self.shuffles, "seed": seed, "drop_last": self.drop_last}
+            return RandomSampler(sampler.data_source, getattr(sampler, "replacement", False), len(sampler), **options)
         if type(sampler) in MATCHES:
             seeded = hasattr(sampler, "seed") or sampler.generator is not None
             ours = converted(sampler, {} if seeded else {"seed": seed}, None)

@@ -15,11 +15,12 @@ from ..basics import callers
 from ..diagnostics.loops import watch_of
 from ..diagnostics.trainers import check_version
 from ..loaders.data import DataLoader
-from ..loaders.packed import PackedDataset
+from ..loaders.packed import PackedDataset, sampler_for
 from ..reading.plan import FINISHED
 from ..reading.schedule import Schedule, schedule_of
 from ..reading.state import OtherSequence
 from ..samplers.base import Sampler
+from ._packing import PackingMixin, TrainersCollator
 from ._shared import adopt_ranks, end_epoch, go_on, settings_of
 from ._trainers_order import TrainersOrder
 from .accelerate import data_parallel, split_batch
@@ -38,11 +39,10 @@ def _ours(loader: Any) -> DataLoader[Any]:
     )
 
 
-def _gives_batches(schedule: Schedule) -> bool:
-    """Whether the sampler's own items are lists."""
+def _first_item(schedule: Schedule) -> Any:
+    """That of a sampler whose items are batches or packed sequences, and else None."""
     shard = schedule.shard(schedule.current()._replace(position=0)) if schedule.order.numbered else None
-    first = shard.items(0, 1, schedule.target(shard.order)) if shard and shard.count else ()
-    return any(isinstance(item, list) for item in first)
+    return next(iter(shard.items(0, 1, schedule.target(shard.order)))) if shard and shard.count != 0 else None
 
 
 class _Step(int):
@@ -145,10 +145,11 @@ def _resuming_through(trainer: Any) -> Iterator[None]:
         module.skip_first_batches = stock
 
 
-class TrainerMixin:
+class TrainerMixin(PackingMixin):
     """Makes a subclass of the Hugging Face `Trainer`, such as TRL's `SFTTrainer`, resume exactly and at once.
 
-    It must be the first base. The trainer's own sampler or batch sampler is kept, through `CustomSampler`.
+    It must be the first base. The trainer's own sampler or batch sampler is kept, through `CustomSampler`. A model
+    that gets packed documents is made to keep them apart, or else refused.
 
     Args:
         args: Those of the trainer.
@@ -161,10 +162,6 @@ class TrainerMixin:
         ...     pass
     """
 
-    args: Any
-    accelerator: Any
-    data_collator: Any
-    model: Any
     state: Any
     train_dataset: Any
 
@@ -175,7 +172,8 @@ class TrainerMixin:
 
     def __init__(self, *args: Any, train_sampler: Sampler | None = None, **kwargs: Any) -> None:
         check_version("transformers")
-        super().__init__(*args, **kwargs)
+        packing = train_sampler is not None and schedule_of(train_sampler).order.sequence_length is not None
+        super().__init__(packing, *args, **kwargs)
         self.train_sampler = train_sampler
         self._gpusample = GpusampleState()
         self.add_callback(self._gpusample)  # type: ignore[attr-defined]
@@ -246,21 +244,21 @@ class TrainerMixin:
                 f"this trainer's {stock.name} shards itself, and gpusample would shard it again. Choose another "
                 "train_sampling_strategy, or pass train_sampler=gpusample.GroupedBatchSampler.by_length(...)"
             )
-        if sampler is None:
-            seed = args.seed if args.data_seed is None else args.data_seed
+        seed = args.seed if args.data_seed is None else args.data_seed
+        if sampler is None and isinstance(theirs.dataset, PackedDataset) and stock.is_plain:
+            sampler = sampler_for(theirs.dataset, shuffle=stock.shuffles, seed=seed, drop_last=stock.drop_last)
+        elif sampler is None:
             sampler = stock.matched(seed, size, world * args.gradient_accumulation_steps)
         elif not stock.is_plain:
             callers.warn(f"gpusample's train_sampler replaces this trainer's {stock.name}. Leave it out to keep that")
         adopt_ranks(schedule := schedule_of(sampler), rank, world, self.accelerator.num_processes)
         if schedule.ranks.resolve()[1] * schedule.presharded.step < world:
             callers.warn("ranks will train on the same samples: leave num_replicas out of this gpusample sampler")
-        settings = settings_of(theirs)
-        if isinstance(theirs.dataset, PackedDataset):
-            if type(self.data_collator) is transformers.DataCollatorWithPadding:  # the default with a tokenizer
-                settings["collate_fn"] = None  # its mask would let documents attend to each other
-            if getattr(getattr(self.model, "config", None), "use_cache", False):
-                callers.warn("set model.config.use_cache = False, or the documents that gpusample packs see each other")
-        if _gives_batches(schedule):
+        settings, first = settings_of(theirs), _first_item(schedule)
+        if schedule.order.sequence_length and isinstance(collator := theirs.collate_fn, TrainersCollator):
+            collator.packing = True
+            self._will_read(theirs.dataset, first, collator, True)
+        if isinstance(first, list):
             schedule.drop_last |= stock.drop_last
             return DataLoader(theirs.dataset, batch_sampler=sampler, **settings)
         return DataLoader(theirs.dataset, size, sampler=sampler, drop_last=stock.drop_last, **settings)

@@ -12,7 +12,7 @@ from ..samplers.batch import BatchSampler
 from ..samplers.iteration import refuse_override
 from ..samplers.uniform import RandomSampler
 from .converted import MATCHES, converted, converted_batches
-from .packed import refuse_unsuited
+from .packed import PackedDataset, refuse_unsuited, sampler_for
 
 
 class SamplerArguments(NamedTuple):
@@ -77,7 +77,8 @@ def _refuse_shuffle(arguments: SamplerArguments) -> None:
 def choose_sampler(data: Sized | int, sampler: Any, arguments: SamplerArguments) -> Any:
     if sampler is None:
         generator = arguments.generator if arguments.seed is None else None
-        return RandomSampler(data, shuffle=bool(arguments.shuffle), generator=generator, **arguments.keywords)
+        make: Any = sampler_for if isinstance(data, PackedDataset) else RandomSampler
+        return make(data, shuffle=bool(arguments.shuffle), generator=generator, **arguments.keywords)
     _refuse_shuffle(arguments)
     if type(sampler) in MATCHES:
         return converted(sampler, arguments.keywords, arguments.generator)

@@ -15,8 +15,9 @@ from ..samplers.attributes import Fixed, Ignored, Setting, argument
 from ..samplers.base import Sampler, SharesState
 from . import seeding
 from .arguments import SamplerArguments, check_size, checked_batches, checked_sampler, choose_batches, choose_sampler
+from .boundaries import Collator, is_ready_list
 from .delivery import Delivery
-from .packed import CheckedCollator, PackedDataset
+from .packed import refuse_unread
 from .workers import IndexFeed, TorchSupply
 
 Item = TypeVar("Item", covariant=True)
@@ -52,7 +53,7 @@ class DataLoader(SharesState, torch.utils.data.DataLoader[Item]):
         batch_sampler: A `BatchSampler` of one, a `GroupedBatchSampler`, or a `CustomSampler` of batches. It takes the
             place of `batch_size`, `shuffle`, `sampler` and `drop_last`.
         num_workers: The processes that load batches. With 0, this one does.
-        collate_fn: Makes a batch from a list of samples.
+        collate_fn: Makes a batch from a list of samples. By default torch's, or for packed ones `collate_packed`.
         pin_memory: Put batches in pinned memory.
         drop_last: Leave out a short last batch.
         timeout: The seconds to wait for a worker's batch; 0 is for ever.
@@ -135,8 +136,9 @@ class DataLoader(SharesState, torch.utils.data.DataLoader[Item]):
             source = sampler = choose_sampler(dataset, sampler, arguments)
         if generator is not None and generator.device.type != torch.get_default_device().type == "cpu":
             generator = torch.Generator().manual_seed(seeds.resolve(None, generator))  # torch seeds workers on the host
-        if collate_fn and isinstance(dataset, PackedDataset) and not isinstance(collate_fn, CheckedCollator):
-            collate_fn = CheckedCollator(collate_fn)
+        order = schedule_of(source).order
+        if collate_fn is None and (batch_size is not None or batch_sampler is not None):
+            collate_fn = Collator(order.sequence_length is not None or is_ready_list(dataset))
         super().__init__(
             dataset, batch_size, False, sampler, batch_sampler, num_workers, collate_fn, pin_memory, drop_last, timeout,
             worker_init_fn, multiprocessing_context, generator, prefetch_factor=prefetch_factor,
@@ -148,6 +150,7 @@ class DataLoader(SharesState, torch.utils.data.DataLoader[Item]):
         if batch_sampler is not None:
             vars(self)["sampler"] = sampler_of(self._source)  # where trainers learn that the loader shards itself
         self._check()
+        refuse_unread(order, dataset)
 
     def _check(self) -> None:
         check_size(self._source, self.dataset, self.batch_sampler is sampler_of(self._source))
