@@ -3,19 +3,22 @@
 import collections
 import itertools
 import sys
+import tempfile
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
 import gpusample as gs
+from gpusample.loaders.documents import lengths_of
 
 from .batches import log_normal
 from .harness import CPU, OURS, Run, figure
 from .processes import peak
 
 SIZE = 4096
-INDEX = "NumPy permutation, cumsum and search"
+INDEX, TRL = "NumPy permutation, cumsum and search", "TRL pack_dataset"
 
 
 def indexed(lengths: np.ndarray) -> np.ndarray:
@@ -64,14 +67,10 @@ def _whole(run: Run, n: int) -> None:
     lengths = log_normal(n)
     sampler, peers, counts = gs.PackingSampler(lengths, SIZE, whole=True, seed=1), {}, {}
     if n <= 10**5 and run.has("trl"):
-        import datasets
-        import pyarrow
         from trl import pack_dataset
 
-        datasets.disable_progress_bars()
-        tokens = pyarrow.ListArray.from_arrays(np.append(0, lengths.cumsum()), np.zeros(lengths.sum(), np.int8))
-        table = datasets.Dataset(pyarrow.table({"input_ids": tokens}))
-        for name, options in {"TRL pack_dataset": {}, "the same in one batch": {"batch_size": None}}.items():
+        table = _rows(lengths)
+        for name, options in {TRL: {}, "the same in one batch": {"batch_size": None}}.items():
             peers[name] = lambda options=options: len(pack_dataset(table, SIZE, "bfd", options))
             counts[name] = peers[name]()
 
@@ -94,8 +93,50 @@ def _whole(run: Run, n: int) -> None:
     run.record("whole documents: padding", n, CPU, "%", {name: figure([share]) for name, share in padding.items()})
 
 
+def _rows(lengths: np.ndarray) -> Any:
+    """A Hugging Face dataset whose tokens are all 0."""
+    import datasets
+    import pyarrow
+
+    datasets.disable_progress_bars()
+    tokens = pyarrow.LargeListArray.from_arrays(np.append(0, lengths.cumsum()), np.zeros(lengths.sum(), np.int32))
+    return datasets.Dataset(pyarrow.table({"input_ids": tokens}), fingerprint="0")
+
+
+def _from_disk(run: Run, n: int, folder: Path) -> None:
+    """From tokenized rows on disk to a first batch of 4."""
+    import datasets
+    from trl import pack_dataset
+    from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
+
+    _rows(log_normal(n)).save_to_disk(folder)
+    rows, stored = datasets.load_from_disk(folder), set(folder.iterdir())
+
+    def ours() -> Any:
+        return next(iter(gs.DataLoader(gs.PackedDataset(rows, SIZE), 4, shuffle=True, seed=1)))
+
+    def theirs() -> Any:
+        packed = pack_dataset(rows, SIZE, "bfd", {"load_from_cache_file": False})
+        collate = DataCollatorForLanguageModeling(0, padding_free=True)
+        return next(iter(torch.utils.data.DataLoader(packed, 4, shuffle=True, collate_fn=collate)))
+
+    written = {}
+    for name, work in {OURS: ours, TRL: theirs}.items():
+        work()
+        written[name] = figure([sum(path.stat().st_size for path in set(folder.iterdir()) - stored) / 1e6])
+    run.record("rows on disk: written to pack them", n, CPU, "MB", written)
+    run.compare(
+        "rows on disk: first batch", n, CPU, ours, {TRL: theirs}, lambda batch: batch["input_ids"].numel() > SIZE
+    )
+
+
 def packing(run: Run) -> None:
     for device, n in run.cases(2 * 10**7, *([] if run.quick else [2 * 10**8])):
         _split(run, device, n)
     for n in (10**3, 10**5, 2 * 10**7) if CPU in run.devices and not run.quick else ():
         _whole(run, n)
+    if CPU in run.devices and not run.quick and run.has("trl"):
+        with tempfile.TemporaryDirectory() as folder:
+            _from_disk(run, run.size(10**5), Path(folder))
+        rows = _rows(np.random.default_rng(0).integers(1, 20, n := run.size(10**7))).shuffle(seed=0)
+        run.compare("rows: lengths from Arrow, after a shuffle", n, CPU, lambda: lengths_of(rows), {}, len)
