@@ -114,15 +114,17 @@ def test_flash_attention_gets_boundaries_or_else_one_row_and_predictions_keep_th
 def test_a_model_that_mixes_documents_is_refused_and_trains_on_joined_ones(tmp_path, family):
     made = trainer(tmp_path, tiny(family))
     for run in (made.train, made.evaluate, lambda: made.predict(PACKED), lambda: gs.check_packing(made.model)):
-        with pytest.raises(ValueError, match="depend on the others.*separate=False"):
+        with pytest.raises(ValueError, match="keep packed documents apart.*separate=False"):
             run()
     joined = gs.PackedDataset(ROWS, 16, separate=False)
     made = trainer(tmp_path, tiny(family), train_dataset=joined, eval_dataset=joined, processing_class=tokenizer())
-    assert made.train().global_step == 1 and made.evaluate()["eval_loss"] > 0
+    assert made.train().global_step == 1
+    losses = [made.evaluate()["eval_loss"] for made.args.per_device_eval_batch_size in (1, 3)]
+    assert losses[0] == pytest.approx(losses[1])
 
 
 def test_a_model_whose_positions_start_elsewhere_is_refused(tmp_path):
-    gs.check_packing(tiny("gpt2", use_cache=False))
+    gs.check_packing(Strict(tiny("gpt2")))
     with pytest.raises(ValueError, match="separate=False"):
         trainer(tmp_path, tiny("roberta")).train()
 
@@ -130,9 +132,23 @@ def test_a_model_whose_positions_start_elsewhere_is_refused(tmp_path):
 def test_a_given_collator_is_used_and_checked_with_the_model(tmp_path):
     expected = loss_one_by_one(model := tiny(), ROWS)
     assert_right(trainer(tmp_path, model, data_collator=transformers.default_data_collator), expected)
-    masking = transformers.DataCollatorForLanguageModeling(tokenizer(), mlm=False)
-    with pytest.raises(ValueError, match="Leave out data_collator"):
+    relabelling = transformers.DataCollatorForLanguageModeling(tokenizer(), mlm=False)
+    with pytest.raises(ValueError, match="makes labels of its own"):
+        trainer(tmp_path, model, data_collator=relabelling).train()
+    masking = transformers.DataCollatorForSeq2Seq(tokenizer())
+    with pytest.raises(ValueError, match="add no attention_mask"):
         trainer(tmp_path, model, data_collator=masking).train()
+
+
+@pytest.mark.parametrize("collator", [None, gs.collate_packed])
+def test_packed_samples_that_were_copied_or_stored_are_still_right_or_refused(tmp_path, collator):
+    ready = [{name: values.tolist() for name, values in PACKED[spans].items()} for spans in sampler()]
+    copies = [{name: torch.tensor(values) for name, values in sample.items()} for sample in ready]
+    for dataset in (copies, pytest.importorskip("datasets").Dataset.from_list(ready)):
+        given = {"train_dataset": dataset, "eval_dataset": dataset, "data_collator": collator}
+        assert_right(trainer(tmp_path, model := tiny(), **given), loss_one_by_one(model, ROWS))
+        with pytest.raises(ValueError, match="separate=False"):
+            trainer(tmp_path, tiny("bloom"), **given).train()
 
 
 def test_a_batch_with_nothing_to_predict_leaves_the_evaluation_loss_alone(tmp_path):
@@ -173,6 +189,8 @@ def test_trls_trainer_takes_packed_rows(tmp_path, settings):
     made = Tuner(model, arguments, None, packed, eval_dataset=packed, processing_class=tokenizer())
     assert_right(made, expected)
     assert made.evaluate(packed)["eval_loss"] == pytest.approx(expected)
+    stored = datasets.Dataset.from_list([packed[spans] for spans in sampler()])
+    assert_right(Tuner(model, arguments, None, stored, stored, tokenizer()), expected)
 
 
 @pytest.mark.release

@@ -2,10 +2,12 @@
 
 import functools
 import inspect
+import itertools
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sized
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 from accelerate.data_loader import DataLoaderDispatcher
@@ -14,7 +16,7 @@ from torch.utils.data import IterableDataset, Subset, default_collate
 
 from ..basics import generators
 from ..loaders import separation
-from ..loaders.boundaries import BOUNDARIES, Collator, collate_packed, is_ready_list
+from ..loaders.boundaries import BOUNDARIES, Collator, collate_packed, separate_of
 from ..loaders.documents import IGNORED
 from ..loaders.packed import PackedDataset, sampler_for
 from .accelerate import data_parallel
@@ -22,8 +24,16 @@ from .accelerate import data_parallel
 _OPTIONAL = frozenset({*BOUNDARIES, "position_ids", "use_cache"})  # what a model is given only if it can take it
 
 
-class _Separate(dict[str, Any]):
-    """A batch whose documents must be kept apart. Trainers keep its type as they move it."""
+class _Packed(dict[str, Any]):
+    """A batch of packed sequences. Trainers keep its type as they move it."""
+
+
+class _Separate(_Packed):
+    """One whose documents must be kept apart."""
+
+
+def _label_count(*rows: Any) -> int:
+    return sum(int(torch.as_tensor(row["labels"]).ne(IGNORED).sum()) for row in rows if "labels" in row)
 
 
 class TrainersCollator(Collator):
@@ -36,23 +46,37 @@ class TrainersCollator(Collator):
         """A model that takes any name gets every field that has a value for each token."""
         if self.parameters is None:
             return sample
-        (names, takes_any), per_token = self.parameters, getattr(sample["position_ids"], "shape", None)
+        (names, takes_any), per_token = self.parameters, np.shape(sample["position_ids"])
         names = names | ({"labels", "position_ids"} if separate else {"labels"})
-        return {k: v for k, v in sample.items() if k in names or (takes_any and getattr(v, "shape", ()) == per_token)}
+        return {k: v for k, v in sample.items() if k in names or (takes_any and np.shape(v) == per_token)}
 
     def _packed(self, samples: Any, separate: bool) -> Any:
         batch = self.collate([self._used(sample, separate) for sample in samples])
-        return _Separate(batch) if separate else batch
+        if (
+            self.collate is not collate_packed
+            and "labels" in samples[0]
+            and _label_count(batch) > _label_count(*samples)
+        ):
+            raise ValueError(
+                "data_collator makes labels of its own, which put packed prompts, padding or first tokens in the loss. "
+                "Leave it out, or let it keep each -100 of the samples' labels"
+            )
+        return _Separate(batch) if separate else _Packed(batch)
+
+
+def _is_ready(dataset: Any) -> bool:
+    """Whether it holds packed samples. Those that were converted have lost their mark, but their positions restart."""
+    stored = isinstance(dataset, list) or "position_ids" in (getattr(dataset, "column_names", None) or ())
+    for sample in itertools.islice(dataset, 64) if stored else ():
+        if not separate_of(sample, True) or "attention_mask" in sample or np.ndim(sample["position_ids"]) != 1:
+            return False
+        if separate_of(sample, False) or 0 in sample["position_ids"][1:]:
+            return True
+    return False
 
 
 def _is_packed(dataset: Any) -> bool:
-    return isinstance(dataset, PackedDataset) or is_ready_list(dataset)
-
-
-def _parameters(model: torch.nn.Module) -> tuple[set[str], bool]:
-    """The names that a model takes, and whether it takes any others."""
-    parameters = inspect.signature(model.forward).parameters
-    return {"input_ids", *parameters}, any(one.kind is one.VAR_KEYWORD for one in parameters.values())
+    return isinstance(dataset, PackedDataset) or _is_ready(dataset)
 
 
 def _fitted(batch: Mapping[str, Any], left_out: frozenset[str], one_row: bool) -> dict[str, Any]:
@@ -65,11 +89,14 @@ def _probe(dataset: Any, index: Any, collator: Callable[[Any], Any]) -> Any:
     """The check's batch as a loader would make it, with any further fields of one of its samples."""
     with generators.borrowed():
         sample = {} if isinstance(dataset, IterableDataset) else dataset[index]
-        size, places = len(sample.get("position_ids", ())), torch.arange(separation.LENGTH)
-        cut = {
-            name: value[places % size] for name, value in sample.items() if getattr(value, "shape", ())[:1] == (size,)
-        }
-        return collator([{**sample, **cut, **row} for row in separation.probe()])
+        positions, places = sample.get("position_ids", torch.empty(0)), torch.arange(separation.LENGTH)
+        per_token = [name for name, value in sample.items() if np.shape(value)[:1] == (len(positions),)]
+        cut = {name: torch.as_tensor(sample[name])[places % len(positions)] for name in per_token}
+        rows = [cut | row for row in separation.probe()]
+        rows = (
+            [{name: value.tolist() for name, value in row.items()} for row in rows] if type(positions) is list else rows
+        )
+        return collator([{**sample, **row} for row in rows])
 
 
 class PackingMixin:
@@ -110,16 +137,22 @@ class PackingMixin:
         collator = TrainersCollator(False, super()._get_collator_with_removed_columns(given, *args, **kwargs))  # type: ignore[misc]
         stock = given is self._trainers_collator or type(given) is transformers.DataCollatorWithPadding
         collator.collate = collate_packed if stock else given
-        collator.parameters = _parameters(self.model) if self.args.remove_unused_columns else None
+        collator.parameters = separation.parameters_of(self.model) if self.args.remove_unused_columns else None
         return collator
 
     def _get_dataloader(self, dataset: Any, *args: Any, is_training: bool = False, **kwargs: Any) -> Any:
-        if isinstance(dataset, PackedDataset) and not is_training:
+        if (
+            (ready := _is_ready(dataset) or self.data_collator is collate_packed)
+            and isinstance(dataset, Sized)
+            and hasattr(dataset, "column_names")
+        ):
+            dataset = Subset(dataset, range(len(dataset)))  # or the trainer would remove its positions
+        elif isinstance(dataset, PackedDataset) and not is_training:
             dataset = Subset(dataset, list(sampler_for(dataset, shuffle=False, num_replicas=1)))
         loader = super()._get_dataloader(dataset, *args, is_training=is_training, **kwargs)  # type: ignore[misc]
         self._will_read(dataset, 0, collator := loader.collate_fn, is_training)
         if isinstance(collator, TrainersCollator):
-            collator.packing = is_ready_list(dataset)
+            collator.packing = ready
             parts = getattr(getattr(self.accelerator, "parallelism_config", None), "sp_size", 1)
             if collator.collate is collate_packed and (isinstance(loader, DataLoaderDispatcher) or parts > 1):
                 collator.collate = default_collate  # those cut each field of a batch up, which boundaries cannot be
@@ -133,27 +166,24 @@ class PackingMixin:
 
     def _find_fit(self) -> Callable[[Any], dict[str, Any]]:
         """The first way to give the model a batch in which it keeps documents apart."""
-        model, (names, takes_any) = self.model, _parameters(self.model)
+        model, (names, takes_any) = self.model, separation.parameters_of(self.model)
         make = self._probes.get(model.training) or self._probes[not model.training]
         unknown = frozenset() if takes_any else _OPTIONAL - names
         ways = [(unknown | set(more), one_row) for more in ((), BOUNDARIES) for one_row in (False, True)]
-
-        def probe() -> dict[str, Any]:
-            inputs = fit(self._prepare_input(make()))  # type: ignore[attr-defined]
-            return {name: value for name, value in inputs.items() if takes_any or name in names}
 
         causes = []
         for left_out, one_row in ways[2:3] if self.args.n_gpu > 1 else ways:  # DataParallel deals the rows out
             fit = functools.partial(_fitted, left_out=left_out, one_row=one_row)
             try:
-                separation.measure(model, probe)
+                separation.measure(model, lambda: fit(self._prepare_input(make())))  # type: ignore[attr-defined]  # noqa: B023
                 return fit
             except Exception as cause:  # some layers raise at boundaries that they cannot keep
                 causes.append(cause)
-        mask = "Leave out data_collator, whose attention_mask hides the boundaries. " * ("attention_mask" in make())
+        own = "attention_mask" in (batch := make()) or "cu_seq_lens_q" not in batch
+        way = "A data_collator or a dataset must keep position_ids, and add no attention_mask. " * own
         raise ValueError(
-            f"gpusample cannot make this {type(model).__name__} keep packed documents apart: {causes[0]}. "
-            f"{mask}{separation.WAY_OUT}"
+            f"gpusample cannot make this {type(model).__name__} keep packed documents apart: {causes[0]!s:.300}. "
+            f"{way}{separation.WAY_OUT}"
         ) from causes[0]
 
     def _prepare_inputs(self, inputs: Any) -> Any:
@@ -175,14 +205,14 @@ class PackingMixin:
             The loss, the logits and the labels, with the batch's own rows even if the model was given one row.
         """
         step = functools.partial(super().prediction_step, model)  # type: ignore[misc]
-        if not isinstance(inputs, _Separate) or "labels" not in inputs:
+        if not isinstance(inputs, _Packed) or "labels" not in inputs:
             return step(inputs, *args, **kwargs)
         labels, loop = inputs["labels"].clone(), self.accelerator.gradient_state
         if loop.end_of_dataloader and loop.remainder > 0:  # Accelerate fills the ranks' last batches with repeats
             labels[max(0, loop.remainder - data_parallel(self.accelerator)[0] * len(labels)) :] = IGNORED
         shared, self.args.average_tokens_across_devices = self.args.average_tokens_across_devices, False
         try:
-            loss, *others = step(_Separate(inputs, labels=labels), *args, **kwargs)
+            loss, *others = step(type(inputs)(inputs, labels=labels), *args, **kwargs)
         finally:
             self.args.average_tokens_across_devices = shared
         if loss is not None:

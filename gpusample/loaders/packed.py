@@ -78,7 +78,7 @@ class PackedDataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
         if spans.ndim != 2 or spans.shape[1] != 3:
             raise TypeError(
                 f"a PackedDataset takes rows of (document, start, stop), and got {spans!s:.60}: give the loader "
-                "sampler=gpusample.PackingSampler(...), or to evaluate pass [dataset[spans] for spans in sampler]"
+                "sampler=gpusample.PackingSampler(...). To split or join data, do so before packing it"
             )
         if (total := (spans[:, 2] - spans[:, 1]).sum()) > size:
             raise ValueError(f"got {total} tokens for a sequence of {size}: pass the sampler's sequence_length")

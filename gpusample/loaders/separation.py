@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -68,13 +69,21 @@ def _watched(model: torch.nn.Module) -> Iterator[_Embeddings]:
             yield hook
 
 
+def parameters_of(model: torch.nn.Module) -> tuple[set[str], bool]:
+    """The names that a model takes, and whether it takes any others."""
+    parameters = inspect.signature(model.forward).parameters
+    return {"input_ids", *parameters}, any(one.kind is one.VAR_KEYWORD for one in parameters.values())
+
+
 def measure(model: torch.nn.Module, batch: Callable[[], dict[str, Any]]) -> None:
     """Raise unless the even documents' outputs have no gradient by the odd ones' embeddings. `batch` gives the probe.
 
     Comparing outputs would not do: experts change those by rounding alone, and bfloat16 hides a small leak.
     """
     with _watched(model) as packed:
-        score = _score(model(**(inputs := batch())), inputs["input_ids"] % 2 == 0)
+        names, takes_any = parameters_of(model)
+        inputs = {name: value for name, value in batch().items() if takes_any or name in names}
+        score = _score(model(**inputs), inputs["input_ids"] % 2 == 0)
         if not packed.zeros:
             raise ValueError("its tokens go through no torch.nn.Embedding, so nothing can be measured")
         gradients = torch.autograd.grad(score, list(packed.zeros), materialize_grads=True)
@@ -95,8 +104,8 @@ def check_packing(model: torch.nn.Module) -> None:
     embeddings must be exactly zero. The model, its gradients, its mode and torch's generators stay as they were.
 
     Args:
-        model: One that embeds its tokens with a `torch.nn.Embedding`, and returns logits or a loss. If it is sharded,
-            every rank must call this.
+        model: One that embeds `input_ids` with a `torch.nn.Embedding`, and returns logits or a loss. It gets those
+            fields of the batch that it takes by name. If it is sharded, every rank must call this.
 
     Example:
         >>> class Bigrams(torch.nn.Embedding):
@@ -112,6 +121,6 @@ def check_packing(model: torch.nn.Module) -> None:
         measure(model, lambda: {name: value.to(device) for name, value in collate_packed(probe()).items()})
     except Exception as cause:  # some layers raise at boundaries that they cannot keep
         raise ValueError(
-            f"this {type(model).__name__} does not keep packed documents apart: {cause}. A model of Transformers needs "
-            f"model.config.use_cache = False. {WAY_OUT}"
+            f"given input_ids= and a batch's other fields, this {type(model).__name__} does not keep packed documents "
+            f"apart: {cause!s:.300}. A model of Transformers needs model.config.use_cache = False. {WAY_OUT}"
         ) from cause
