@@ -28,7 +28,8 @@ class ReplayBuffer:
     def sample(self, beta: float) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """Slots, their rows, and the importance weights that undo `beta` of the bias towards high priorities."""
         slots, probabilities = self.sampler.sample(BATCH)
-        return slots, self.rows[slots], (probabilities.min() / probabilities).pow(beta).float()
+        rarest = self.sampler.smallest / self.sampler.total  # of the whole buffer, so that no weight is above 1
+        return slots, self.rows[slots], (rarest / probabilities).pow(beta).float()
 
     def learned(self, slots: torch.Tensor, errors: torch.Tensor) -> None:
         priorities = (errors.abs() + 1e-4) ** self.alpha

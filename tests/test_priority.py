@@ -239,6 +239,16 @@ def test_draws_are_possible_ones_while_another_thread_updates():
     assert not (drawn % 2).any() and ((shares > 0) & (shares <= 1)).all()
 
 
+def test_the_smallest_positive_priority_and_the_total_are_the_current_ones(device):
+    sampler = gs.PrioritySampler(99, device=device)
+    total = sampler.total
+    assert (sampler.smallest.item(), total.item()) == (torch.inf, 0)
+    sampler.update([3, 50, 98], [5.0, 0.25, 2.0])
+    assert (sampler.smallest.item(), sampler.total.item(), total.item()) == (0.25, 7.25, 0)
+    sampler.update([50], 0.0)
+    assert (sampler.smallest.item(), sampler.smallest.device) == (2, device)
+
+
 def test_the_largest_priority_is_the_current_one(device):
     sampler = gs.PrioritySampler(99, device=device)
     sampler.update([3, 98], [5.0, 2.0])

@@ -115,6 +115,18 @@ class PrioritySampler:
         with _turn:
             return self._tree[: self._capacity].max().to(self.device)
 
+    @property
+    def smallest(self) -> torch.Tensor:
+        """Likewise the least positive priority, or infinity while all are 0."""
+        with _turn:
+            return (priorities := self._tree[: self._capacity]).where(priorities > 0, torch.inf).min().to(self.device)
+
+    @property
+    def total(self) -> torch.Tensor:
+        """Likewise the sum of the priorities, by which `sample` divides them. It reads only one number."""
+        with _turn:
+            return self._tree[-1].to(self.device, copy=True)
+
     def __repr__(self) -> str:
         return f"PrioritySampler({self._capacity}, seed={self._seed}, device='{self.device}')"
 
