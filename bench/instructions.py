@@ -24,6 +24,9 @@ def jobs() -> dict[str, Callable[[], Any]]:
     positions, priorities = torch.arange(COUNT) * 30_011, _updated(gs.PrioritySampler(10**6, seed=0))
     loader = gs.TensorLoader(weights.view(-1, 64), batch_size=COUNT // 64, shuffle=True, seed=0)
 
+    rows: Any = {"starts": [0, *range(COUNT // 2, COUNT, 64)], "sizes": [COUNT // 2] + [64] * (COUNT // 128)}
+    table, some = gs.AliasTable(weights), positions[: COUNT // 4].view(-1, 16) % COUNT
+
     def epoch(sampler: gs.Sampler) -> Callable[[], Any]:
         return lambda: sampler.indices(0, COUNT)
 
@@ -42,6 +45,9 @@ def jobs() -> dict[str, Callable[[], Any]]:
         "10,000 chunks in 8 lanes": epoch(gs.ChunkSampler([10**4] * 10**4, lanes=8, seed=0)),
         "one draw a row, for each weight": lambda: gs.multinomial(weights.view(8, -1), 1, seed=0),
         "5 draws a row, for each weight": lambda: gs.multinomial(weights.view(8, -1), 5, seed=0),
+        "15 from rows of any length, for each weight": lambda: gs.multinomial(weights, 15, seed=0, **rows),
+        "the same with replacement": lambda: gs.multinomial(weights, 15, True, seed=0, **rows),
+        "draws in rows of 64 with 16 exclusions": lambda: table.sample((len(some), 64), exclude=some, seed=0),
         "a `TensorLoader`'s rows of 64 floats, for each float": lambda: loader.batch(0),
         "draws by 10^6 priorities": lambda: priorities.sample(COUNT),
         "updates of them": lambda: priorities.update(positions % 10**6, weights),

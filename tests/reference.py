@@ -211,6 +211,48 @@ def descend(levels, a):
     return node
 
 
+def epochs_of(counter, rows):
+    return [one % B64 for one in counter] if isinstance(counter, list) else [counter * B32 + i for i in range(rows)]
+
+
+def ragged_draws(seed, weights, starts, sizes, count, replacement, counter=0):
+    def draws(epoch, row):
+        if not any(row):
+            return []
+        if not replacement:
+            return list(map(functools.partial(race(seed, row), epoch), range(min(count, sum(map(bool, row))))))
+        scale = Fraction(2) ** (63 - len(row).bit_length() - math.frexp(max(row))[1])
+        sums = list(itertools.accumulate(math.floor(Fraction(w) * scale) for w in row))
+        bits = (philox(key("ragged sums", seed), j, epoch)[0] for j in range(count))
+        return [bisect.bisect_right(sums, a * sums[-1] // B64) for a in bits]
+
+    rows = zip(epochs_of(counter, len(sizes)), starts, sizes, strict=True)
+    return [(draws(epoch, weights[start : start + size]) + [-1] * count)[:count] for epoch, start, size in rows]
+
+
+def without_excluded(seed, weights, drawn, exclusions, counter=0):
+    table = alias_table(weights)
+
+    def again(item, epoch, position, excluded):
+        stream, tries = word(word(key("redraw", seed), epoch % B64), position), 0
+        while item in excluded and tries < 32 + len(table) // 32:
+            bucket = word(stream, 2 * tries) * len(table) // B64
+            item, tries = (
+                bucket if word(stream, 2 * tries + 1) % B32 < table[bucket][0] else table[bucket][1],
+                tries + 1,
+            )
+        if item not in excluded:
+            return item
+        line = [part for i, (kept, other) in enumerate(table) for part in ((i, kept), (other, B32 - kept))]
+        sums = list(itertools.accumulate(0 if item in excluded else units for item, units in line))
+        return line[bisect.bisect_right(sums, word(stream, 2 * tries) * sums[-1] // B64)][0] if sums[-1] else -1
+
+    def place(i, j):
+        return (counter[i], j) if isinstance(counter, list) else (counter, i * len(drawn[0]) + j)
+
+    return [[again(x, *place(i, j), set(exclusions[i])) for j, x in enumerate(row)] for i, row in enumerate(drawn)]
+
+
 def row_draws(seed, matrix, count, replacement, counter=0):
     def draws(row, weights):
         tree = sum_tree(weights)
@@ -220,7 +262,7 @@ def row_draws(seed, matrix, count, replacement, counter=0):
             drawn += [racer(row, place) for place in range(count - 1)]
         return drawn
 
-    return [draws(row, weights) for row, weights in enumerate(matrix, counter * B32)]
+    return [draws(row, weights) for row, weights in zip(epochs_of(counter, len(matrix)), matrix, strict=True)]
 
 
 def priority_draws(seed, priorities, start, count):
@@ -398,8 +440,23 @@ def table_of(weights):
 def answer(family, case):
     """The fields of a known answer that follow from the others."""
     seed, epoch, start, step, count = (case.get(name) for name in ("seed", "epoch", "start", "step", "count"))
-    found = {}
-    if family == "lookup":
+    found, counter = {}, case.get("counters", case.get("counter", 0))
+    if family == "ragged":
+        rows = ragged_draws(seed, weights_of(case), case["starts"], case["sizes"], count, case["replacement"], counter)
+        indices = list(itertools.chain(*rows))
+    elif family == "exclusions":
+        found["table"], rows = table_of(weights_of(case)), case["indices"]
+        rows = (
+            [rows[a : a + n] for a, n in zip(case["starts"], case["sizes"], strict=True)] if "starts" in case else rows
+        )
+        indices = list(itertools.chain(*without_excluded(seed, weights_of(case), case["drawn"], rows, counter)))
+    elif family == "row_permutations" and "counters" in case:
+        places = (divmod(start + i, case["width"]) for i in range(count))
+        indices = [permutation(case["size"], seed, counter[row] % B64, x) for row, x in places]
+    elif family == "alias_draws" and "counters" in case:
+        found["table"], index = table_of(weights_of(case)), alias(seed, weights_of(case))
+        indices = [index(counter[t // case["length"]] % B64, t % case["length"]) for t in range(start, start + count)]
+    elif family == "lookup":
         indices = [permutation(case["size"], seed, epoch, start + i * step, case["inverse"]) for i in range(count)]
     elif family == "rows":
         rows = range(case["size"])[start::step]
@@ -419,7 +476,7 @@ def answer(family, case):
         order = functools.partial(permutation, case["size"], seed)
         indices = read(order, case["width"], case["counter"] * B32, start, 1, count)
     elif family == "sized":
-        rows = enumerate(case["sizes"], case["counter"] * B32)
+        rows = zip(epochs_of(counter, len(case["sizes"])), case["sizes"], strict=True)
         indices = [index for row, size in rows for index in sized_row(seed, row, size, case["width"])]
     elif family == "alias_draws":
         found["table"] = table_of(weights_of(case))
@@ -438,11 +495,7 @@ def answer(family, case):
     elif family == "row_draws":
         weights, size = weights_of(case), case["size"]
         matrix = [weights[first : first + size] for first in range(0, len(weights), size)]
-        indices = [
-            index
-            for row in row_draws(seed, matrix, count, case["replacement"], case.get("counter", 0))
-            for index in row
-        ]
+        indices = [index for row in row_draws(seed, matrix, count, case["replacement"], counter) for index in row]
         indices += [bits_of(sum_tree(row)[-1][0]) for row in matrix]
     elif family == "priority_updates":
         given = {i * i % case["modulus"]: weight for i, weight in enumerate(weights_of(case))}

@@ -24,6 +24,13 @@ CALLS = {
     "counter": lambda x, seed: gs.multinomial(x, 9, True, seed=seed, counter=x.long().sum(), non_blocking=True),
     "sizes": lambda x, seed: gs.randperm(x.long()[-3:], count=9, seed=seed, counter=x.shape[0]).flatten(),
     "table": lambda x, seed: TABLE.sample((2, x.shape[0]), seed=seed).flatten().to(x.device),
+    "ragged": lambda x, seed: gs.multinomial(x, 5, starts=x[:3].long(), sizes=x[9:12].long(), seed=seed).flatten(),
+    "a vector counter": lambda x, seed: gs.randperm(
+        99, rows=3, seed=seed, counter=x[:3].long(), device=x.device
+    ).flatten(),
+    "exclude": lambda x, seed: (
+        TABLE.sample((2, 9), exclude=x[:40].cpu().long().view(2, -1), seed=seed).flatten().to(x.device)
+    ),
     "shuffle_slice": lambda x, seed: gs.shuffle_slice(x, 1, 2, seed=seed),
 }
 PERMUTATION = {
@@ -93,7 +100,7 @@ def test_an_operator_that_waits_or_draws_a_seed_is_kept_out_of_cuda_graphs(name)
         return torch.Tag.cudagraph_unsafe in ours.tags
 
     assert unsafe(None)
-    assert unsafe(1) == (name in ("multinomial", "with replacement", "matrix", "sizes"))
+    assert unsafe(1) == (name in ("multinomial", "with replacement", "matrix", "sizes", "ragged"))
 
 
 def test_a_generator_serves_outside_a_whole_graph():
@@ -108,7 +115,7 @@ def test_a_generator_serves_outside_a_whole_graph():
 def test_fake_tensors_get_shapes_and_gradients_reach_the_shuffled_rows():
     with FakeTensorMode(allow_non_fake_inputs=True):
         sizes = [call(x(50), 1).shape[0] for call in (CALLS | PERMUTATION).values()]
-        assert sizes == [50, 50, 25, 40, 35, 27, 9, 27, 100, 25, 50, 49]
+        assert sizes == [50, 50, 25, 40, 35, 27, 9, 27, 100, 15, 297, 18, 25, 50, 49]
     gradient = torch.func.grad(lambda x: gs.shuffle_slice(x, seed=1)[:3].sum())(x(9))
     assert gradient.nonzero().flatten().tolist() == sorted(gs.randperm(9, seed=1)[:3].tolist())
 
@@ -152,3 +159,30 @@ def test_a_loop_over_a_loader_may_be_inside_a_compiled_function():
 def test_a_trace_computes_on_the_gpu(name):
     traced = make_fx(lambda x: CALLS[name](x, 1))(x(50, "cuda"))
     assert traced(x(50, "cuda")).tolist() == CALLS[name](x(50), 1).tolist()
+
+
+@pytest.mark.skipif(not hasattr(torch.Tag, "cudagraph_unsafe"), reason="an older torch")
+@pytest.mark.parametrize("changing", ["seed", "counter"])
+def test_an_int_that_changes_keeps_the_call_out_of_cuda_graphs(changing):
+    def backend(graph, _):
+        (call,) = (node.target for node in graph.graph.nodes if "randperm" in str(node.target))
+        unsafe.append(torch.Tag.cudagraph_unsafe in call.tags)
+        return graph.forward
+
+    unsafe = []
+    draw = torch.compile(lambda t: gs.randperm(9, **{"seed": 7, changing: t}), backend=backend, fullgraph=True)
+    assert len({tuple(draw(t).tolist()) for t in range(2, 7)}) == 5 and unsafe == [False, True]
+
+
+def test_a_table_is_a_static_input_of_a_compiled_graph():
+    from torch._dynamo.backends.common import aot_autograd
+
+    def compiler(graph, inputs):
+        static.extend(inputs[i].shape for i in torch._guards.TracingContext.get().fw_metadata.static_input_indices)
+        return graph.forward
+
+    static = []
+    torch.compile(lambda t: TABLE.sample(5, seed=7, counter=t), backend=aot_autograd(fw_compiler=compiler))(
+        torch.tensor(0)
+    )
+    assert static == [(99,)]

@@ -58,6 +58,17 @@ def _sized(kernels: Kernels, weights: torch.Tensor) -> Write:
     return _slices_of(kernels.sized_permutations(sizes, 16, len(sizes), SEED, 0)[0].view(-1))
 
 
+def _ragged(kernels: Kernels, weights: torch.Tensor) -> Write:
+    sizes = (len(weights) // torch.arange(1, len(weights) // 16 + 2, device=weights.device) ** 2).clamp(min=1)
+    halves = [kernels.ragged_draws(weights, len(weights) - sizes, sizes, 8, way, SEED, 0)[0] for way in (False, True)]
+    return _slices_of(torch.cat(halves).view(-1))
+
+
+def _exclusions(kernels: Kernels, weights: torch.Tensor) -> Write:
+    drawn, table = torch.arange(len(weights), device=weights.device)[:, None], kernels.alias_table(weights)[0]
+    return _slices_of(kernels.exclude(drawn, table, drawn.clone(), None, None, SEED, 0)[0][:, 0])
+
+
 def _priorities(kernels: Kernels, weights: torch.Tensor) -> Write:
     size, drawn = len(weights), torch.arange(len(weights), device=weights.device)
     tree, status = weights.new_zeros(size + tree_size(size), dtype=torch.float64), drawn.new_zeros(4)
@@ -134,6 +145,8 @@ FAMILIES = {
         "torch.multinomial",
         _with_replacement,
     ),
+    "ragged": Family(("ragged_draws",), _ragged, "torch.multinomial", _with_replacement),
+    "exclusions": Family(("alias_table", "exclude"), _exclusions, "torch.multinomial", _with_replacement),
     "priorities": Family(
         ("update_priorities", "priority_draws"),
         _priorities,

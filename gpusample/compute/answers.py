@@ -48,7 +48,7 @@ def fingerprint(indices: list[int]) -> str:
 
 def usual_variant(case: Case) -> Variant:
     out, source = (Layout(getattr(torch, case.get(name, "int64"))) for name in ("out", "dtype"))
-    return Variant(out, source, case.get("inverse", False))
+    return Variant(out, source, case.get("inverse", False), counter=Layout() if "counters" in case else None)
 
 
 def _require(suited: bool) -> None:
@@ -74,7 +74,13 @@ class Trial(NamedTuple):
         return seeds.key(purpose, self.case["seed"])
 
     def counter(self, name: str) -> Counter:
+        if "counters" in self.case:
+            _require(self.variant.counter is not None)
+            return self.vector("counters")
         return self.variant.counter_of(self.case.get(name, 0), self.device)
+
+    def vector(self, name: str) -> torch.Tensor:
+        return torch.tensor(self.case[name], device=self.device)
 
     def weights(self) -> torch.Tensor:
         weights = torch.tensor(self.case["weights"], dtype=getattr(torch, self.case["dtype"]), device=CPU)
@@ -123,6 +129,18 @@ def _row_draws(trial: Trial) -> list[int]:
     totals = weights.new_empty(len(weights), dtype=torch.float64)
     drawn = trial.kernels.row_draws(weights, case["count"], case["replacement"], *rest, totals=totals)
     return _accepted(*drawn) + _bits(totals)
+
+
+def _ragged(trial: Trial) -> list[int]:
+    case, bounds = trial.case, (trial.vector("starts"), trial.vector("sizes"))
+    rest = case["replacement"], trial.key(b"ragged sums" if case["replacement"] else b"race"), trial.counter("counter")
+    return _accepted(*trial.kernels.ragged_draws(trial.weights(), *bounds, case["count"], *rest))
+
+
+def _exclusions(trial: Trial) -> list[int]:
+    bounds = (trial.vector(name) if name in trial.case else None for name in ("starts", "sizes"))
+    tensors = *map(trial.vector, ("drawn", "table", "indices")), *bounds
+    return _accepted(*trial.kernels.exclude(*tensors, trial.key(b"redraw"), trial.counter("counter")))
 
 
 def _priority_updates(trial: Trial) -> list[int]:
@@ -238,6 +256,8 @@ COMPUTED_BY: dict[str, Callable[[Trial], list[int]]] = {
     "winners": lambda t: _draws(t, "race", b"race"),
     "race": lambda t: _read(t, RaceOrder(t.kernels, t.weights(), t.case["length"])),
     "row_draws": _row_draws,
+    "ragged": _ragged,
+    "exclusions": _exclusions,
     "priority_updates": _priority_updates,
     "priorities": _priorities,
     "mixture": _mixture,

@@ -66,15 +66,24 @@ def run(target: Target, work: Callable[[Engine], Result], order: Order | None = 
 
 
 def call(name: str, target: Target, waits: bool, source: torch.Tensor, *arguments: Any) -> tuple[torch.Tensor, bool]:
-    """What the kernel of that name makes of `source`, on the device that ran it; and whether `source` was good."""
+    """What the kernel of that name makes of `source`, on the device that ran it; and whether its input was good.
+
+    Other tensors go with `source`, and must be on its device already if that is the target.
+    """
     try:
         if source.is_cuda and source.device == target.device:
             return getattr(triton_engine(target.device).kernels, name)(source, *arguments, waits)
         kernels, device, _ = engine_for(target.device)
-        return getattr(kernels, name)(streams.moved(source, device, staged=not waits), *arguments, waits)
+        return getattr(kernels, name)(*(brought(one, device, not waits) for one in (source, *arguments)), waits)
     except RuntimeError as error:
         kernels = _fall_back(error, target).kernels
-    return getattr(kernels, name)(source.cpu(), *arguments)
+    return getattr(kernels, name)(*(brought(one, CPU) for one in (source, *arguments)))
+
+
+def brought(argument: Any, device: torch.device, staged: bool = False) -> Any:
+    """A kernel's argument, on its device if it is a tensor."""
+    elsewhere = isinstance(argument, torch.Tensor) and argument.device != device
+    return streams.moved(argument, device, staged) if elsewhere else argument
 
 
 def ready(name: str, out: torch.Tensor, target: Target) -> Callable[..., None] | None:

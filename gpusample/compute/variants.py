@@ -63,6 +63,8 @@ KERNELS = {
     "range_draws": Kernel("ranges", _SPANS),
     "race": Kernel("winners", _IN_STEP),
     "row_draws": Kernel("row_draws", _IN_STEP),
+    "ragged_draws": Kernel("ragged", _IN_STEP),
+    "exclude": Kernel("exclusions", [Variant(), Variant(counter=Layout())]),
     "mixture": Kernel("mixture", _SPANS),
     "windows": Kernel("windows", _SPANS),
     "update_priorities": Kernel("priority_updates", _WEIGHTS),

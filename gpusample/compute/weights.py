@@ -1,6 +1,8 @@
 """Checks per-item weights on a device, and prepares or makes their draws."""
 
 import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 
@@ -65,12 +67,14 @@ def alias_table(weights: torch.Tensor, target: Target, waits: bool = True) -> to
     return table
 
 
-def alias_job(table: torch.Tensor, seed: int, counter: Counter) -> Job:
-    """One epoch of draws from a table."""
+def alias_job(table: torch.Tensor, seed: int, counter: Counter, width: int = 2**63) -> Job:
+    """One epoch of draws from a table, or with a vector `counter` the first `width` draws of each of its epochs."""
     key = seeds.key(b"alias", seed)
 
     def write(kernels: Kernels, out: torch.Tensor, first: int) -> None:
-        kernels.alias_draws(out, table.to(out.device), key, Span(0, first, 1, 2**63), None, counter)
+        kernels.alias_draws(
+            out, table.to(out.device), key, Span(0, first, 1, width), None, dispatch.brought(counter, out.device)
+        )
 
     return Job(write)
 
@@ -97,3 +101,47 @@ def draws(
     if not good:
         _refuse(weights, 1 if replacement else count)
     return drawn
+
+
+def _rows_of(values: torch.Tensor, name: str, starts: torch.Tensor, sizes: torch.Tensor) -> Iterator[torch.Tensor]:
+    """The parts of a vector in which a kernel has found fault. It raises at one that lies outside."""
+    for row, (start, size) in enumerate(zip(starts.tolist(), sizes.tolist(), strict=True)):
+        if min(start, size) < 0 or start + size > len(values):
+            raise InvalidInput(f"row {row} has the start {start} and the size {size}, outside the {len(values)} {name}")
+        yield values[start : start + size]
+
+
+def ragged_draws(
+    weights: torch.Tensor, starts: torch.Tensor, sizes: torch.Tensor, count: int, replacement: bool, seed: int,
+    counter: Counter, target: Target, waits: bool,
+) -> torch.Tensor:  # fmt: skip
+    """At least one from each row, on the device that computed them."""
+    key, bounds = seeds.key(b"ragged sums" if replacement else b"race", seed), (starts, sizes)
+    moved = (dispatch.brought(one, target.device, not waits) for one in bounds)
+    drawn, good = dispatch.call("ragged_draws", target, waits, weights, *moved, count, replacement, key, counter)
+    if good:
+        return drawn
+    for row, bad in enumerate(_rows_of(bad_weights(weights).cpu(), "weights", starts, sizes)):
+        if bad.any():
+            place = int(starts[row] + bad.byte().argmax())
+            raise InvalidInput(
+                f"weights[{place}], in row {row}, is {float(weights[place])}: it must be finite and not negative"
+            )
+    raise WeightsChanged
+
+
+def without_excluded(
+    drawn: torch.Tensor, table: torch.Tensor, exclusions: Sequence[Any], seed: int, counter: Counter
+) -> torch.Tensor:
+    """A matrix of draws, mended. `exclusions` is a matrix and two Nones, or else indices, starts and sizes."""
+    indices, starts, sizes = (dispatch.brought(one, drawn.device, True) for one in exclusions)
+    arguments = table, indices, starts, sizes, seeds.key(b"redraw", seed), counter
+    drawn, good = dispatch.call("exclude", Target(table.device), not table.is_cuda, drawn, *arguments)
+    if good:
+        return drawn
+    for row, own in enumerate(indices if starts is None else _rows_of(indices, "indices of exclude", starts, sizes)):
+        if len(outside := own[(own < -1) | (own >= len(table))]):
+            raise InvalidInput(f"row {row} of exclude has {int(outside[0])}, and the indices are 0 to {len(table) - 1}")
+        if starts is not None and (own.diff() < 0).any():
+            raise InvalidInput(f"row {row} of exclude is not sorted: sort each row, or pass a matrix padded with -1")
+    raise InvalidInput("exclude changed while it was being read: pass a copy of it")

@@ -10,12 +10,12 @@ from gpusample_kernels.spec import FEW_DRAWS, FEW_WEIGHTS, Span
 
 from ..basics import checks, seeds, tracers
 from ..compute import dispatch
-from ..compute.weights import alias_job, alias_table, draws, with_room
+from ..compute.weights import alias_job, alias_table, draws, ragged_draws, with_room, without_excluded
 from ..devices import choice, forks, streams
 from ..devices.choice import CPU, ON_CPU, Device, Target
 from ..orders.weights import as_weights
 from . import operators
-from .results import apart_from, counter_for, delivered, destination
+from .results import apart_from, counter_for, delivered, destination, integers_for, require_signed
 
 # A table pays from one draw for so many weights. On a CPU it took 7 ns a weight, and a draw without it 110 ns.
 TABLE_WORTH = 16
@@ -27,6 +27,8 @@ def multinomial(
     replacement: bool = False,
     *,
     input: Any = None,
+    starts: Any = None,
+    sizes: Any = None,
     seed: int | None = None,
     generator: torch.Generator | None = None,
     counter: int | torch.Tensor = 0,
@@ -43,10 +45,13 @@ def multinomial(
         num_samples: How many to draw. The first k do not depend on it.
         replacement: Whether an index may be drawn again.
         input: torch's name for `weights`.
+        starts: With `sizes`, row i is `weights[starts[i] : starts[i] + sizes[i]]`, and its draws count from its start.
+        sizes: Each row's number of weights. A row with too few positive ones ends in -1s.
         seed: An integer from 0 to 2^64 - 1. It gives the same result on every device and in every release.
         generator: Gives the seed, and is advanced. With neither, torch's global CPU generator does, on any device.
         counter: With `seed`, each value fixes another result, such as one for each step. It is an int, or an
             int64 tensor with no dimensions on the result's device, which a CUDA graph reads anew at each replay.
+            For a matrix it may be a vector, whose entry alone then fixes each row, wherever that is in the batch.
         non_blocking: Never wait for the GPU. Bad weights then trip an assertion there, as in torch.
         device: Where they are computed and land. By default that of `out`, `weights` or `generator`.
         dtype: Any that holds every index exactly. By default, torch.int64.
@@ -68,11 +73,11 @@ def multinomial(
     if type(non_blocking) is not bool:
         non_blocking = checks.flag("non_blocking", non_blocking)
     if not tracers.active():
-        arguments = weights, num_samples, replacement, non_blocking, dtype, device
+        arguments = weights, starts, sizes, num_samples, replacement, non_blocking, dtype, device
         return _multinomial(seed, counter, *arguments, generator, out)
     values = weights.detach() if isinstance(weights, torch.Tensor) else torch.as_tensor(weights, dtype=torch.float64)
-    place = operators.placing(device, dtype, out, values.device)
-    arguments = values, operators.whole(num_samples), replacement, non_blocking, *place
+    place, bounds = operators.placing(device, dtype, out, values.device), operators.tensors(starts, sizes)
+    arguments = values, bounds[0], bounds[1], operators.whole(num_samples), replacement, non_blocking, *place
     return _traced_multinomial(seed, generator, counter, not non_blocking, *arguments, out=out)
 
 
@@ -80,6 +85,8 @@ def _multinomial(
     seed: int | None,
     counter: Any,
     weights: Any,
+    starts: Any,
+    sizes: Any,
     num_samples: int | None,
     replacement: bool,
     non_blocking: bool,
@@ -95,8 +102,14 @@ def _multinomial(
     hint = weights.device if isinstance(weights, torch.Tensor) else getattr(generator, "device", None)
     values = as_weights(weights, in_step=True)
     if out is not None:
-        values, counter = apart_from(out, values, counter)
+        values, counter, starts, sizes = apart_from(out, values, counter, starts, sizes)
     *rows, size = values.shape
+    if ragged := starts is not None or sizes is not None:
+        if starts is None or sizes is None or rows:
+            raise TypeError("starts and sizes go together, and need a vector of weights: give both, or neither")
+        rows = [len(starts := integers_for("starts", starts, 1, None))]
+        sizes = integers_for("sizes", sizes, 1, rows[0])
+        require_signed(checks.index_dtype(dtype, out, 0))
     by_table = replacement and not rows and count > size // TABLE_WORTH + 32
     by_table = by_table and not (values.is_cuda and size <= FEW_WEIGHTS and count <= FEW_DRAWS)
     as_drawn = out is None and dtype is None and device is None and hint == values.device
@@ -105,7 +118,7 @@ def _multinomial(
     else:
         result, target = destination((*rows, count), size, device, dtype, out, hint)
     if type(counter) is not int or counter:
-        counter = counter_for(counter, result, target, bool(rows))
+        counter = counter_for(counter, result, target, rows[0] if rows else None)
     seed = seeds.for_result(result, generator) if seed is None else seed
     if rows == [0]:
         return result
@@ -116,15 +129,19 @@ def _multinomial(
     if by_table:
         table = alias_table(values, target, waits)
         return dispatch.fill(alias_job(table, seed, counter), result, target if table.is_cuda else ON_CPU)
-    drawn = draws(values, max(count, 1), replacement, seed, counter, target, waits)
+    arguments = max(count, 1), replacement, seed, counter, target, waits
+    drawn = ragged_draws(values, starts, sizes, *arguments) if ragged else draws(values, *arguments)
     return drawn.to(values.device) if as_drawn else delivered(drawn, result, out is not None)
 
 
 _traced_multinomial = operators.operator(
     "multinomial",
-    "Tensor weights, SymInt count, bool replacement, bool non_blocking, ScalarType dtype, str device",
+    "Tensor weights, Tensor? starts, Tensor? sizes, SymInt count, bool replacement, bool non_blocking, "
+    "ScalarType dtype, str device",
     _multinomial,
-    lambda weights, count, _, __, dtype, device: torch.empty((*weights.shape[:-1], count), dtype=dtype, device=device),
+    lambda weights, starts, _, count, __, ___, dtype, device: torch.empty(
+        (*(weights.shape[:-1] if starts is None else starts.shape), count), dtype=dtype, device=device
+    ),
 )
 
 
@@ -151,7 +168,9 @@ class AliasTable:
         if self._device.type == "cuda":
             tracers.refuse_capture("an AliasTable must first check its weights")
         table = alias_table(values, Target(self._device))  # which waits, so that any stream may read it
-        self._table = forks.protect(table.to(self._device if self._device.type == "cuda" else CPU))
+        # A compiled CUDA graph reads a parameter where it lies, and would copy any other tensor at each replay.
+        table = torch.nn.Parameter(table.to(self._device if self._device.type == "cuda" else CPU), False)
+        self._table = forks.protect(table)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -173,61 +192,87 @@ class AliasTable:
         self,
         shape: int | Sequence[int],
         *,
+        exclude: Any = None,
         seed: int | None = None,
         generator: torch.Generator | None = None,
         counter: int | torch.Tensor = 0,
         out: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """Independent draws. On a GPU it is one launch, and never waits.
+        """Independent draws. On a GPU it is one launch, or two with `exclude`, and never waits.
 
         Args:
-            shape: The result's, or its length.
+            shape: The result's, or its length. Its first dimension counts the rows.
+            exclude: What each row must not draw: a matrix that is padded with -1, or a tuple (indices, starts, sizes)
+                whose rows are sorted. Only the draws that hit one change. They are -1 if nothing else can be drawn.
             seed: An integer from 0 to 2^64 - 1. It gives the same result on every device and in every release.
             generator: Gives the seed, and is advanced. With neither, torch's global CPU generator does, on any device.
-            counter: Each value gives other draws from the same seed, as in `multinomial`.
+            counter: Each value gives other draws from the same seed, as in `multinomial`. It may have one for each row.
             out: The tensor to resize and fill. By default a new one, of int64.
 
         Returns:
             What `multinomial` draws with replacement from the same weights, seed and counter, in that shape.
         """
         sizes = shape if isinstance(shape, (tuple, list)) else (shape,)
+        parts: Any = exclude if isinstance(exclude, tuple) else (exclude, None, None)
+        if len(parts) != 3 or (parts[1] is None) != (parts[2] is None):
+            raise TypeError("exclude must be a matrix, or a tuple of three vectors: (indices, starts, sizes)")
         if not tracers.active():
-            return _sample(seed, counter, self._table, sizes, None, self._device, generator, out)
-        arguments = [operators.whole(size) for size in sizes], *operators.placing(self._device, None, out)
-        return _traced_sample(seed, generator, counter, False, self._table, *arguments, out=out)
+            return _sample(
+                seed, counter, self._table, sizes, parts[0], parts[1], parts[2], None, self._device, generator, out
+            )
+        arguments = [operators.whole(size) for size in sizes], *operators.tensors(*parts)
+        place = operators.placing(self._device, None, out)
+        return _traced_sample(seed, generator, counter, False, self._table, *arguments, *place, out=out)
 
 
 def _sample(
     seed: int | None,
     counter: Any,
     table: torch.Tensor,
-    sizes: Sequence[Any],
+    lengths: Sequence[Any],
+    excluded: Any,
+    starts: Any,
+    sizes: Any,
     dtype: torch.dtype | None,
     device: Device,
     generator: torch.Generator | None = None,
     out: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    seed, shape, target = seeds.check(seed, generator), tuple(map(_length, sizes)), Target(table.device)
+    seed, shape, target = seeds.check(seed, generator), tuple(map(_length, lengths)), Target(table.device)
     if table.is_cuda and forks.depth:
         forks.refuse_parents_weights()
     if out is not None:
-        (counter,) = apart_from(out, counter)
+        counter, excluded, starts, sizes = apart_from(out, counter, excluded, starts, sizes)
+    rows = shape[0] if shape else None
+    if excluded is not None:
+        require_signed(checks.index_dtype(dtype, out, 0))
+        bounds = [
+            x if x is None else integers_for("exclude's starts and sizes", x, 1, rows or 0) for x in (starts, sizes)
+        ]
+        excluded = integers_for("exclude", excluded, *((2, rows or 0) if starts is None else (1, None)))
     out, _ = destination(shape, table.shape[0], None, dtype, out, torch.device(device))
     if type(counter) is not int or counter:
-        counter = counter_for(counter, out, target)
+        counter = counter_for(counter, out, target, rows, shifted=False)
     seed = seeds.for_result(out, generator) if seed is None else seed
     if table.is_cuda:
         streams.lend(table)
-    if alias_draws := dispatch.ready("alias_draws", out, target):
-        alias_draws(out.view(-1), table, seeds.key(b"alias", seed), Span(0, 0, 1, 2**63), None, counter)
+    width = max(1, out.numel() // (rows or 1)) if getattr(counter, "ndim", 0) else 2**63
+    direct = excluded is None or (out.dtype is torch.int64 and out.is_contiguous() and out.device == table.device)
+    drawn = out if direct else torch.empty(shape, dtype=torch.int64, device=table.device)
+    if alias_draws := dispatch.ready("alias_draws", drawn, target):
+        alias_draws(drawn.view(-1), table, seeds.key(b"alias", seed), Span(0, 0, 1, width), None, counter)
+    else:
+        dispatch.fill(alias_job(table, seed, counter, width), drawn, target)
+    if excluded is None or not out.numel() or out.is_meta:
         return out
-    return dispatch.fill(alias_job(table, seed, counter), out, target)
+    drawn = without_excluded(drawn.view(shape[0], -1), table, (excluded, *bounds), seed, counter)
+    return out if drawn.data_ptr() == out.data_ptr() else out.copy_(drawn.view(shape))
 
 
 _length = functools.partial(checks.integer, "shape")
 _traced_sample = operators.operator(
     "alias_sample",
-    "Tensor table, SymInt[] shape, ScalarType dtype, str device",
+    "Tensor table, SymInt[] shape, Tensor? excluded, Tensor? starts, Tensor? sizes, ScalarType dtype, str device",
     _sample,
-    lambda table, shape, dtype, device: torch.empty(shape, dtype=dtype, device=device),
+    lambda table, shape, *rest: torch.empty(shape, dtype=rest[-2], device=rest[-1]),
 )

@@ -22,7 +22,8 @@ def operator(name: str, arguments: str, real: Callable[..., torch.Tensor], fake:
     """A function of a seed, a generator, a counter, whether the call waits, the arguments, and `out`.
 
     `real` gets the seed as an int, the counter and the arguments. A call that draws its seed or waits goes to the
-    default overload, which is kept out of CUDA graphs.
+    default overload, which is kept out of CUDA graphs. So does one whose seed or counter is an int that changes, since
+    Inductor would record a graph for each value.
     """
 
     def run(drawn: torch.Tensor | None, upper: int, lower: int, held: Any, counter: int, *rest: Any) -> torch.Tensor:
@@ -41,8 +42,9 @@ def operator(name: str, arguments: str, real: Callable[..., torch.Tensor], fake:
     unsafe, capturable = overloads.default, overloads.capturable
 
     def call(seed: Any, generator: Any, counter: Any, waits: bool, *rest: Any, out: Any = None) -> torch.Tensor:
+        counter = torch.as_tensor(counter, device=rest[-1]) if isinstance(counter, (list, tuple)) else counter
         parts = (counter, 0) if isinstance(counter, torch.Tensor) else (None, whole(counter))
-        overload = unsafe if waits or seed is None else capturable
+        overload = unsafe if waits or seed is None or _changes(whole(seed)) or _changes(parts[1]) else capturable
         return delivered(overload(*_seed_of(seed, generator), *parts, *rest), out)
 
     return call
@@ -60,6 +62,17 @@ torch.library.register_fake("gpusample::seed", lambda _: torch.empty((), dtype=t
 def whole(number: Any) -> Any:
     """A NumPy integer or a tensor as an int, which breaks a compiled graph. A symbolic size stays as it is."""
     return number if isinstance(number, (int, torch.SymInt)) else index(number)  # torch 2.6 traces no union
+
+
+def tensors(*given: Any) -> list[torch.Tensor | None]:
+    return [one if one is None else torch.as_tensor(one) for one in given]
+
+
+def _changes(number: Any) -> bool:
+    """Whether it is symbolic. The compiler shows that as an int, but then cannot tell if it is even."""
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # slow to import
+
+    return not (statically_known_true(number % 2 == 0) or statically_known_true(number % 2 == 1))
 
 
 def _seed_of(seed: int | None, generator: torch.Generator | None) -> Seed:

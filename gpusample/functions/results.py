@@ -7,7 +7,8 @@ import torch
 
 from gpusample_kernels.spec import Counter
 
-from ..basics import checks, memory, tracers
+from ..basics import arrays, checks, memory, tracers
+from ..compute import dispatch
 from ..devices import choice, streams
 from ..devices.choice import Device, Target
 
@@ -62,12 +63,31 @@ def _require_resizable(out: torch.Tensor, count: int) -> None:
         raise ValueError(f"out must hold {count} elements, and has {out.numel()} in memory that cannot grow")
 
 
-def counter_for(counter: Any, result: torch.Tensor, target: Target, rows: bool = False) -> Counter:
-    """A checked int, or a tensor on the GPU that computes, which the host never reads."""
+def integers_for(name: str, given: Any, ndim: int, rows: int | None) -> torch.Tensor:
+    """A contiguous int64 vector or matrix, with an entry or a row for each of so many rows."""
+    checks.integers(name, values := arrays.as_tensor(name, given))
+    if values.ndim != ndim or (rows is not None and values.shape[0] != rows):
+        kind, part = ("vector", "a number") if ndim == 1 else ("matrix", "a row")
+        each = "" if rows is None else f" with {part} for each of the {rows} rows"
+        raise ValueError(f"{name} must be a {kind}{each}, got shape {tuple(values.shape)}")
+    return values.long().contiguous()
+
+
+def counter_for(
+    counter: Any, result: torch.Tensor, target: Target, rows: int | None = None, shifted: bool = True
+) -> Counter:
+    """A checked int, or a tensor that the host never reads. If the result has `rows`, it may be a vector.
+
+    A single counter is `shifted` if it must leave 32 bits for the row's number.
+    """
+    if isinstance(counter, list | tuple | range) or getattr(counter, "ndim", 0) > 0:
+        if rows is None:
+            raise TypeError("counter must be an integer or an int64 tensor with no dimensions: this result has no rows")
+        vector = integers_for("counter", counter, 1, rows)
+        counter = vector if isinstance(counter, torch.Tensor) else dispatch.brought(vector, result.device, True)
     if isinstance(counter, torch.Tensor):
-        if counter.ndim or counter.dtype is not torch.int64:
-            got = f"{counter.dtype} of shape {tuple(counter.shape)}"
-            raise TypeError(f"counter must be an integer, or an int64 tensor with no dimensions, got {got}")
+        if counter.dtype is not torch.int64:
+            raise TypeError(f"counter must be an integer, or an int64 tensor with no dimensions, got {counter.dtype}")
         if counter.device != result.device:
             raise ValueError(f"counter is on {counter.device}: put it with the result, on {result.device}")
         if counter.is_meta:
@@ -76,9 +96,18 @@ def counter_for(counter: Any, result: torch.Tensor, target: Target, rows: bool =
         if tracers.capturing() and counter.get_device() != torch.cuda.current_device():
             cause = f"counter is on {counter.device}, where no replay would read it"
             tracers.refuse_capture(cause, "Put it, and the call's other tensors, on the graph's GPU")
+        if counter.ndim:
+            return dispatch.brought(counter, target.device, True) if result.is_cuda else counter
         if counter.is_cuda and (counter := streams.moved(counter, target.device)).is_cuda:
             return counter
-    return checks.integer("counter", counter, 0, checks.MAX_ROW_COUNTER if rows else checks.MAX_ITEMS)
+    return checks.integer(
+        "counter", counter, 0, checks.MAX_ROW_COUNTER if rows is not None and shifted else checks.MAX_ITEMS
+    )
+
+
+def require_signed(dtype: torch.dtype) -> None:
+    if not dtype.is_signed:
+        raise checks.InvalidInput(f"the result's dtype is {dtype}, which cannot hold the -1 that ends a short row")
 
 
 def delivered(drawn: torch.Tensor, result: torch.Tensor, given: bool) -> torch.Tensor:

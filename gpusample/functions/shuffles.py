@@ -5,14 +5,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..basics import arrays, checks, seeds, tracers
+from ..basics import checks, seeds, tracers
 from ..compute import dispatch
 from ..compute.dispatch import Job
 from ..devices.choice import Device
 from ..orders.base import Kernels
 from ..orders.permutation import network
 from . import operators
-from .results import apart_from, counter_for, delivered, destination
+from .results import apart_from, counter_for, delivered, destination, integers_for, require_signed
 
 
 def randperm(
@@ -42,6 +42,7 @@ def randperm(
         generator: Gives the seed, and is advanced. With neither, torch's global CPU generator does, on any device.
         counter: With `seed`, each value fixes another result, such as one for each step. It is an int, or an
             int64 tensor with no dimensions on the result's device, which a CUDA graph reads anew at each replay.
+            For a matrix it may be a vector, whose entry alone then fixes each row, wherever that is in the batch.
         non_blocking: Never wait for the GPU. A bad number in a vector `n` then trips an assertion there.
         device: Where it is computed and lands. By default that of `out`, `n` or `generator`, else torch's default.
         dtype: Any that holds every index exactly. By default, torch.int64.
@@ -121,7 +122,7 @@ def _randperm(
         (counter,) = apart_from(out, counter)
     out, target = destination(shape, n, device, dtype, out, getattr(generator, "device", None), pinned)
     if type(counter) is not int or counter:
-        counter = counter_for(counter, out, target, rows is not None)
+        counter = counter_for(counter, out, target, None if rows is None else shape[0])
     net = network(n, seeds.for_result(out, generator) if seed is None else seed)
     if rows is None and (block := dispatch.ready("block", out, target)):
         block(out, net, counter, 0, 1)
@@ -131,7 +132,7 @@ def _randperm(
         if rows is None:
             kernels.block(part, net, counter, first, 1)
         else:
-            kernels.row_permutations(part, net, counter, first, count)
+            kernels.row_permutations(part, net, dispatch.brought(counter, part.device), first, count)
 
     return dispatch.fill(Job(write), out, target)
 
@@ -148,25 +149,21 @@ def _sized(
     out: torch.Tensor | None = None,
     pinned: bool = False,
 ) -> torch.Tensor:
-    seed, sizes = seeds.check(seed, generator), arrays.as_tensor("n", n)
-    checks.integers("n", sizes)
-    if sizes.ndim != 1:
-        raise TypeError(f"n must be an integer or a vector of them, got shape {tuple(sizes.shape)}")
+    seed, sizes = seeds.check(seed, generator), integers_for("n", n, 1, None)
     count = checks.integer("count", count, 0, checks.MAX_ITEMS // (len(sizes) or 1))
-    if not (kind := checks.index_dtype(dtype, out, 0)).is_signed:
-        raise checks.InvalidInput(f"the result's dtype is {kind}, which cannot hold the -1 that ends a short row")
+    require_signed(kind := checks.index_dtype(dtype, out, 0))
     hint = n.device if isinstance(n, torch.Tensor) else getattr(generator, "device", None)
     sizes, counter = apart_from(out, sizes, counter)
     result, target = destination((len(sizes), count), 0, device, dtype, out, hint, pinned)
-    counter, most = counter_for(counter, result, target, True), min(checks.exact_below("dtype", kind), checks.MAX_ITEMS)
+    counter = counter_for(counter, result, target, len(sizes))
+    most = min(checks.exact_below("dtype", kind), checks.MAX_ITEMS)
     key = seeds.key(b"sizes", seeds.for_result(result, generator) if seed is None else seed)
     if not len(sizes) or result.is_meta:
         return result
     waits = not (result.is_cuda and (non_blocking or tracers.capturing()))
-    arguments = sizes.long().contiguous(), max(count, 1), most, key, counter
-    drawn, good = dispatch.call("sized_permutations", target, waits, *arguments)
+    drawn, good = dispatch.call("sized_permutations", target, waits, sizes, max(count, 1), most, key, counter)
     if not good:
-        row = int(((arguments[0] < 0) | (arguments[0] > most)).byte().argmax())
+        row = int(((sizes < 0) | (sizes > most)).byte().argmax())
         checks.index_dtype(dtype, out, checks.integer(f"n[{row}]", sizes[row].item()))
         raise ValueError("n changed while it was being read: pass a copy of it")
     return delivered(drawn, result, out is not None or pinned)

@@ -4,7 +4,7 @@ import functools
 import inspect
 import itertools
 import sys
-from collections.abc import Callable, Mapping, Sized
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -92,7 +92,7 @@ def _probe(dataset: Any, index: Any, collator: Callable[[Any], Any]) -> Any:
         positions, places = sample.get("position_ids", torch.empty(0)), torch.arange(separation.LENGTH)
         per_token = [name for name, value in sample.items() if np.shape(value)[:1] == (len(positions),)]
         cut = {name: torch.as_tensor(sample[name])[places % len(positions)] for name in per_token}
-        rows = [cut | row for row in separation.probe()]
+        rows: list[Any] = [cut | row for row in separation.probe()]
         rows = (
             [{name: value.tolist() for name, value in row.items()} for row in rows] if type(positions) is list else rows
         )

@@ -11,6 +11,7 @@ MASK32 = 2**32 - 1
 MASK64 = 2**64 - 1
 
 # A pass or an epoch: a number, or an int64 tensor of one element on the kernels' device, which they read.
+# Row i of a matrix has the epoch counter * 2^32 + i. There it may also be a contiguous vector of the rows' epochs.
 Counter = int | torch.Tensor
 
 # SplitMix64 (Steele, Lea and Flood 2014).
@@ -154,6 +155,12 @@ LOG_TERMS = 9
 
 # An alias table's bucket holds this many units of probability.
 BUCKET = 2**32
+
+
+def redraws(buckets: int) -> int:
+    """How often an excluded draw is tried again. By then, reading the whole table would have taken about as long."""
+    return 32 + buckets // 32
+
 
 # A GPU draws from a vector of up to FEW_WEIGHTS in one launch, if the draws are at most FEW_DRAWS.
 FEW_WEIGHTS = 4096

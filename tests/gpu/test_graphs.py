@@ -26,6 +26,14 @@ CAPTURED = {
     "many without": lambda w, table, t: gs.multinomial(w[0].half(), 300, seed=1, counter=t),
     "a matrix": lambda w, table, t: gs.multinomial(w, 3, seed=1, counter=t),
     "a table": lambda w, table, t: table.sample((3, 5), seed=1, counter=t),
+    "ragged": lambda w, table, t: gs.multinomial(
+        w[0], 3, starts=(at := (w[1, :4] * 99).long()), sizes=at, seed=1, counter=t
+    ),
+    "ragged with replacement": lambda w, table, t: gs.multinomial(
+        w[0], 3, True, starts=(at := (w[1, :4] * 99).long()), sizes=at, seed=1, counter=at + t
+    ),
+    "exclusions": lambda w, table, t: table.sample((3, 5), exclude=(w[:, :200] * 599).long(), seed=1, counter=t),
+    "a vector counter": lambda w, table, t: table.sample((3, 5), seed=1, counter=(w[:, 0] * 99).long() + t),
     "block": lambda w, table, t: P.block(5, 9, device=w.device) + t,
     "take": lambda w, table, t: P.take((w[0] * 99).long() + t),
     "inverse": lambda w, table, t: P.inverse((w[0] * 99).long() + t),

@@ -57,6 +57,18 @@ def test_without_a_wait_bad_input_trips_an_assertion(name):
     assert run.returncode and re.search("gpusample.* got a.* negative", run.stdout + run.stderr)
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        "gs.multinomial(torch.ones(9).cuda(), 2, True, starts=[0, 5], sizes=[-3, 1], non_blocking=True)",
+        "gs.AliasTable([1, 1], device='cuda').sample((1, 2), exclude=([1, 0], [0], [2]))",
+    ],
+)
+def test_without_a_wait_a_bad_row_trips_an_assertion(call):
+    run = python("-c", f"import torch, gpusample as gs; {call}; torch.cuda.synchronize()", check=False)
+    assert run.returncode and re.search("gpusample.* got a.* outside its", run.stdout + run.stderr)
+
+
 def test_a_table_draws_in_one_launch_on_any_stream():
     table, stream = gs.AliasTable(range(99), device="cuda"), torch.cuda.Stream()
     with torch.cuda.stream(stream):

@@ -74,6 +74,8 @@ for dtype in (torch.float32, torch.float64):  # a check stops at a wrong answer,
     for size, count in ((9, 2), (2000, 2), (2**16, 2), (2**16, 2000)):
         gpu.few_draws(torch.ones(size, dtype=dtype), count, 0, 0)
         gpu.race(torch.ones(size, dtype=dtype), count, 0, 0)
+    gpu.ragged_draws(torch.ones(9, dtype=dtype), *torch.ones(2, 2, dtype=torch.int64), 2, True, 0, 0)
+gpu.exclude(torch.ones(2, 2, dtype=torch.int64), *torch.ones(4, 2, dtype=torch.int64), 0, torch.tensor([0, 1]))
 gpu.block(torch.empty(2**23, dtype=torch.int64), spec.network(2**23, 0), 0, 0, 1)
 indices = gpu.step_positions(torch.tensor(0), 8, 9, 9, 99, 0, 1)
 gpu.gatherer([torch.ones(9, 8), torch.ones(9, 3, dtype=torch.bool), torch.ones(9, dtype=torch.bfloat16)])(indices, 0, 8)

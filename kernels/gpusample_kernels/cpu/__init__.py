@@ -1,10 +1,12 @@
 """The kernels in Numba. Each runs on the calling thread and releases the GIL."""
 
 from .alias import alias_draws, alias_table
+from .exclusions import exclude
 from .few import few_draws
 from .mixture import mixture
 from .permutation import block, lookup, strided
 from .race import race
+from .ragged import ragged_draws
 from .ranges import range_draws
 from .rows import row_permutations, shuffle_rows, sized_permutations
 from .rows import scatter_rows as scatter_rows  # the CPU's alone
@@ -16,11 +18,13 @@ __all__ = [
     "alias_draws",
     "alias_table",
     "block",
+    "exclude",
     "few_draws",
     "lookup",
     "mixture",
     "priority_draws",
     "race",
+    "ragged_draws",
     "range_draws",
     "row_draws",
     "row_permutations",

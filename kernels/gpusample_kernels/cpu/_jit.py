@@ -12,6 +12,7 @@ import torch
 from numba import types, uint32, uint64
 
 from .. import loaded_once
+from ..spec import MASK64, Counter
 from . import _cache
 from ._lanes import Lanes, extend, gather, lane, minimum, read, truncate, write
 
@@ -33,6 +34,13 @@ def buffer(tensor: torch.Tensor | None) -> Buffer:
     if count and not address:  # one of gpusample's own, made under a mode that is in force
         raise RuntimeError("gpusample's samplers cannot run while tensors are fake or functionalised")
     return Buffer((address, count, tensor.itemsize))
+
+
+def counter_parts(counter: Counter, shift: int = 32) -> tuple[Buffer, int]:
+    """A vector of epochs, or else the first row's epoch."""
+    if isinstance(counter, torch.Tensor) and counter.ndim:
+        return buffer(counter), 0
+    return NO_BUFFER, int(counter) << shift & MASK64
 
 
 def _numba_type(annotation: Any) -> Any:
@@ -120,3 +128,9 @@ def after(table: Buffer, words: int) -> Buffer:
 def get(values: Buffer, i: int) -> int:
     """One element of an int64 buffer, as uint64."""
     return read(values[0] + uint64(i) * uint64(8), uint64(0))
+
+
+@helper
+def epoch_of_row(epochs: Buffer, first: int, row: Lanes) -> Lanes:
+    """From the two `counter_parts`."""
+    return gather(epochs[0] + row * uint64(8), uint64(0)) if epochs[1] else first + row

@@ -5,8 +5,8 @@ import torch
 from numba import int64, uint32, uint64
 
 from ..spec import BUCKET, MASK32, MASK64, Counter, Scaling, Span
-from ._jit import Buffer, buffer, field, get, helper, kernel, store
-from ._lanes import Lanes, arange, mulhi, narrow, prefetch, read, total, where, widen, write
+from ._jit import Buffer, buffer, counter_parts, field, get, helper, kernel, store, take
+from ._lanes import Lanes, arange, minimum, mulhi, narrow, prefetch, read, total, where, widen, write
 from .bits import locate, philox
 from .units import scaling_of, units_at
 from .weights import WIDTH, widened
@@ -89,13 +89,15 @@ def bucket_of(bits: Lanes, count: int) -> Lanes:
 
 
 @kernel
-def _draw_kernel(out: Buffer, positions: Buffer, table: Buffer, key: int, span: Span) -> None:
+def _draw_kernel(out: Buffer, positions: Buffer, table: Buffer, key: int, span: Span, epochs: Buffer) -> None:
     count, width = out[1], uint64(DRAW_WIDTH)
     bucket = coin = arange(DRAW_WIDTH)
     for first in range(uint64(0), count + width, width):  # a turn's buckets load while the next turn's are computed
         last_bucket, last_coin = bucket, coin
         if first < count:
             epoch, position = locate(span, positions, first, arange(DRAW_WIDTH), DRAW_WIDTH)
+            if epochs[1]:
+                epoch = take(epochs, minimum(epoch, epochs[1] - uint64(1)))
             bits, coin = philox(key, position, epoch)
             bucket = bucket_of(bits, table[1])
             prefetch(table[0] + (bucket << 3))
@@ -111,6 +113,8 @@ def alias_draws(
     positions: torch.Tensor | None = None,
     counter: Counter = 0,
 ) -> None:
-    """One independent draw for each place of the span, `counter` epochs later."""
-    span = Span(span.epoch + int(counter) & MASK64, *span[1:])
-    _draw_kernel(buffer(out), buffer(positions), buffer(table), key, span)
+    """One independent draw for each place of the span, `counter` epochs later. A vector replaces epoch i by its own."""
+    epochs, later = counter_parts(counter, 0)
+    _draw_kernel(
+        buffer(out), buffer(positions), buffer(table), key, Span(span.epoch + later & MASK64, *span[1:]), epochs
+    )

@@ -9,6 +9,7 @@ from numba import int64, uint8, uint64
 from ..spec import BUCKET, MASK32, MASK64, Counter, redraws
 from ._jit import Buffer, buffer, counter_parts, get, helper, kernel, put
 from ._lanes import mulhi, on_stack, read, write
+from .alias import choose
 from .bits import word
 from .ragged import row_of
 
@@ -75,9 +76,9 @@ def _exclude_kernel(
             tweak = word(key, get(epochs, row) if epochs[1] else epoch)
             stream = word(tweak, place - row * width if epochs[1] else place)
             for tries in range(most if total else uint64(0)):
-                entry = get(table, bucket := mulhi(word(stream, tries + tries), table[1]))
-                coin = word(stream, tries + tries + uint64(1)) & uint64(MASK32)
-                if not _is_among(item := bucket if coin < entry & uint64(MASK32) else entry >> uint64(32), excluded):
+                bucket = mulhi(word(stream, tries + tries), table[1])
+                item = choose(table, bucket, word(stream, tries + tries + uint64(1)))
+                if not _is_among(item, excluded):
                     break
             else:
                 total = _scan(table, excluded, total)[1] if total == uint64(MASK64) else total

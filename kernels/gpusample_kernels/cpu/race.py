@@ -13,7 +13,7 @@ from numba import int64, uint64
 
 from ..spec import FRACTION, INFINITY, LN2, LOG_TERMS, MASK64, ONE, SQRT_HALF, TWO_TO_52, Counter, Summary
 from ..spec import split_float as split_one
-from ._jit import Buffer, buffer, get, helper, kernel, put, take
+from ._jit import Buffer, buffer, counter_parts, epoch_of_row, get, helper, kernel, put, take
 from ._lanes import Lanes, any_of, arange, as_bits, as_float, lane, where, write
 from .bits import philox
 from .weights import WIDTH, decode, load_weights, split_float, summarise, widened
@@ -160,8 +160,8 @@ def race(
 
 
 @helper
-def _best(out: Buffer, weights: Buffer, taken: int, key: int, epoch: int) -> bool:
-    """Fill `out` with the winners other than `taken`, by a heap. False if a weight is bad, or too few are positive."""
+def winners(out: Buffer, weights: Buffer, taken: int, key: int, epoch: int) -> bool:
+    """Fill `out` with the winners other than `taken`, by a heap, and then with -1. False if a weight is bad."""
     best = [(int64(-_ANY), int64(1))] * int64(out[1])  # negated, so that the worst is at the top
     for first in range(uint64(0), weights[1], uint64(WIDTH)):
         weight, uniform = load_weights(weights, first), _uniform(first + arange(WIDTH), key, epoch)
@@ -172,10 +172,15 @@ def _best(out: Buffer, weights: Buffer, taken: int, key: int, epoch: int) -> boo
             for i in range(uint64(WIDTH)):
                 if lane(keys, i) < uint64(-best[0][0]) and first + i != taken:
                     heapq.heapreplace(best, (-int64(lane(keys, i)), -int64(first + i)))
-    enough = best[0][1] <= 0
     for done in range(uint64(1), out[1] + uint64(1)):
         put(out, out[1] - done, -heapq.heappop(best)[1])
-    return enough
+    return True
+
+
+@helper
+def _best(out: Buffer, weights: Buffer, taken: int, key: int, epoch: int) -> bool:
+    """False also if too few weights are positive."""
+    return winners(out, weights, taken, key, epoch) and get(out, out[1] - uint64(1)) < weights[1]
 
 
 @kernel
@@ -185,20 +190,23 @@ def _few_kernel(out: Buffer, weights: Buffer, key: int, epoch: int) -> int:
 
 @kernel
 def _race_rows_kernel(
-    out: Buffer, totals: Buffer, firsts: Buffer, weights: Buffer, size: int, count: int, key: int, epoch: int
-) -> None:
+    out: Buffer, totals: Buffer, firsts: Buffer, weights: Buffer, size: int, count: int, key: int,
+    epochs: Buffer, epoch: int
+) -> None:  # fmt: skip
     for row in range(firsts[1]):
         own, taken = (weights[0] + row * size * weights[2], size, weights[2]), get(firsts, row)
         put(out, row * count, taken)
         rest = out[0] + (row * count + uint64(1)) * out[2], count - uint64(1), out[2]
-        if not _best(rest, own, taken, key, epoch + row):
+        if not _best(rest, own, taken, key, epoch_of_row(epochs, epoch, row)):
             put(totals, row, 0)
 
 
 def race_rows(
-    weights: torch.Tensor, firsts: torch.Tensor, totals: torch.Tensor, count: int, key: int, epoch: int
+    weights: torch.Tensor, firsts: torch.Tensor, totals: torch.Tensor, count: int, key: int, counter: Counter
 ) -> torch.Tensor:
     """For each row, its item in `firsts` and then the winners among the others. One with too few gets a total of 0."""
     out = torch.empty(len(weights), count, dtype=torch.int64, device="cpu")
-    _race_rows_kernel(buffer(out), buffer(totals), buffer(firsts), buffer(weights), weights.shape[1], count, key, epoch)
+    _race_rows_kernel(
+        *map(buffer, (out, totals, firsts, weights)), weights.shape[1], count, key, *counter_parts(counter)
+    )
     return out

@@ -22,10 +22,11 @@ def row_of(values: Buffer, start: int, size: int) -> tuple[Buffer, bool]:
 def _by_sums(out: Buffer, weights: Buffer, sums: Buffer, key: int, epoch: int) -> bool:
     """Draws with replacement. `sums` gets the units before each item. False if a weight is bad."""
     zeros, left, shift, total = arange(WIDTH) & 0, uint64(0), uint64(1), uint64(0)
-    flipped = zeros - 1
+    flipped = ones = zeros - 1
     for first in range(uint64(0), weights[1], uint64(WIDTH)):
-        flipped = minimum(flipped, (zeros - 1) ^ load_weights(weights, first))
-    mantissa, top = split_float(zeros + (largest := ~least(flipped)))
+        flipped = minimum(flipped, ones ^ load_weights(weights, first))
+    largest = ~least(flipped)
+    mantissa, top = split_float(zeros + largest)
     while largest and not lane(mantissa, 0) << left >> uint64(63):
         left += uint64(1)
     while weights[1] >> (shift - uint64(1)):
@@ -39,7 +40,7 @@ def _by_sums(out: Buffer, weights: Buffer, sums: Buffer, key: int, epoch: int) -
             total += lane(units, i)
     for first in range(uint64(0), out[1], uint64(WIDTH)):
         targets = mulhi(philox(key, first + arange(WIDTH), zeros + epoch)[0], total)
-        store(out, first, search(sums, 1, zeros, weights[1], targets) if total else zeros - 1, WIDTH)
+        store(out, first, search(sums, 1, zeros, weights[1], targets) if total else ones, WIDTH)
     return largest < INFINITY
 
 

@@ -3,10 +3,10 @@
 import torch
 from numba import uint64
 
-from ..spec import IDENTITY, LEAST_PAIRS, MASK64, Counter, Network, Slice, Span
-from ._jit import Buffer, buffer, get, helper, kernel, put, store
+from ..spec import IDENTITY, LEAST_PAIRS, Counter, Network, Slice, Span
+from ._jit import Buffer, buffer, counter_parts, epoch_of_row, get, helper, kernel, put, store
 from ._lanes import arange, copy_bytes, minimum, on_stack, prefetch
-from .bits import word
+from .bits import divide, word
 from .permutation import WIDTH, block, lookup, permute, strided
 from .small import CELL_WORDS, follow, write_cells
 
@@ -62,9 +62,19 @@ def scatter_rows(out: torch.Tensor, rows: torch.Tensor, net: Network, start: int
         _copy_kernel(buffer(out)[0], rows.data_ptr() + first * stride, buffer(positions), stride, size, True)
 
 
+@kernel
+def _counted_kernel(out: Buffer, epochs: Buffer, net: Network, start: int, width: int) -> None:
+    for first in range(uint64(0), out[1], uint64(WIDTH)):
+        rows, columns = divide(start + minimum(first + arange(WIDTH), out[1] - uint64(1)), width)
+        store(out, first, permute(columns, net, word(net.key, epoch_of_row(epochs, uint64(0), rows))), WIDTH)
+
+
 def row_permutations(out: torch.Tensor, net: Network, counter: Counter, start: int, width: int) -> None:
-    """A matrix's elements from `start` on. Row i is the first `width` indices of pass counter * 2^32 + i."""
-    strided(out, Span(int(counter) << 32 & MASK64, start, 1, width), Slice(net.size, 1, 0, 1, 0), IDENTITY, net)
+    """A matrix's elements from `start` on. Row i is the first `width` indices of its epoch's pass."""
+    epochs, first = counter_parts(counter)
+    if epochs[1]:
+        return _counted_kernel(buffer(out), epochs, net, start, width)
+    strided(out, Span(first, start, 1, width), Slice(net.size, 1, 0, 1, 0), IDENTITY, net)
 
 
 @helper
@@ -78,13 +88,14 @@ def _network(size: int, key: int) -> Network:
 
 
 @kernel
-def _sized_kernel(out: Buffer, sizes: Buffer, width: int, most: int, key: int, epoch: int) -> int:
+def _sized_kernel(out: Buffer, sizes: Buffer, width: int, most: int, key: int, epochs: Buffer, epoch: int) -> int:
     cells = on_stack(CELL_WORDS)
     for row in range(sizes[1]):
         size = get(sizes, row)
         if size > most:
             return uint64(0)
-        own, tweak = (out[0] + row * width * out[2], min(size, width), out[2]), word(word(key, epoch + row), size)
+        own = out[0] + row * width * out[2], min(size, width), out[2]
+        tweak = word(word(key, epoch_of_row(epochs, epoch, row)), size)
         if size > 128:
             for first in range(uint64(0), own[1], uint64(WIDTH)):
                 x = minimum(first + arange(WIDTH), own[1] - uint64(1))
@@ -103,4 +114,4 @@ def sized_permutations(
 ) -> tuple[torch.Tensor, bool]:
     """For each size, the first `width` indices of a permutation, and then -1. A size above `most` is bad."""
     out = torch.empty(sizes.shape[0], width, dtype=torch.int64, device="cpu")
-    return out, bool(_sized_kernel(buffer(out), buffer(sizes), width, most, key, int(counter) << 32 & MASK64))
+    return out, bool(_sized_kernel(buffer(out), buffer(sizes), width, most, key, *counter_parts(counter)))

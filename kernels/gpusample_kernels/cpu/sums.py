@@ -10,7 +10,6 @@ from ..spec import (
     FANOUT_BITS,
     INFINITY,
     LARGEST_PRIORITY,
-    MASK64,
     NAN,
     NO_PRIORITY,
     ONE,
@@ -18,7 +17,7 @@ from ..spec import (
     Counter,
     tree_size,
 )
-from ._jit import Buffer, after, buffer, get, helper, kernel, put, store, take
+from ._jit import Buffer, after, buffer, counter_parts, epoch_of_row, get, helper, kernel, put, store, take
 from ._lanes import Lanes, any_of, arange, as_bits, as_float, lane, minimum, read, where, write
 from .bits import philox
 from .race import race_rows
@@ -103,11 +102,13 @@ def _descend(sums: Buffer, weights: Buffer, size: int, rows: Lanes, bits: Lanes)
 
 
 @kernel
-def _row_draws_kernel(out: Buffer, sums: Buffer, weights: Buffer, size: int, count: int, key: int, epoch: int) -> None:
+def _row_draws_kernel(
+    out: Buffer, sums: Buffer, weights: Buffer, size: int, count: int, key: int, epochs: Buffer, epoch: int
+) -> None:
     for first in range(uint64(0), out[1], uint64(WIDTH)):
         places = minimum(first + arange(WIDTH), out[1] - uint64(1))
         rows = places // count
-        bits = philox(key, places - rows * count, epoch + rows)[0]
+        bits = philox(key, places - rows * count, epoch_of_row(epochs, epoch, rows))[0]
         store(out, first, _descend(sums, weights, size, rows, bits), WIDTH)
 
 
@@ -121,18 +122,18 @@ def row_draws(
     waits: bool = True,
     totals: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, bool]:
-    """`count` draws from each row of a matrix. Row i is in epoch counter * 2^32 + i, and `totals` gets the rows' sums.
+    """`count` draws from each row of a matrix. `totals` gets the rows' sums.
 
     A row is bad if its sum is not positive and finite, or it runs out of weights.
     """
-    weights, (rows, size), epoch = widened(weights), weights.shape, int(counter) << 32 & MASK64
+    weights, (rows, size) = widened(weights), weights.shape
     sums = torch.empty(rows * tree_size(size), dtype=torch.float64, device="cpu")
     totals = sums.new_empty(rows) if totals is None else totals  # a bad row's is set to 0
     drawn = torch.empty(rows, count if replacement else 1, dtype=torch.int64, device="cpu")
     _build_kernel(buffer(sums), buffer(totals), buffer(weights), size)
-    _row_draws_kernel(buffer(drawn), buffer(sums), buffer(weights), size, drawn.shape[1], key, epoch)
+    _row_draws_kernel(buffer(drawn), buffer(sums), buffer(weights), size, drawn.shape[1], key, *counter_parts(counter))
     if drawn.shape[1] < count:
-        drawn = race_rows(weights, drawn, totals, count, race_key, epoch)
+        drawn = race_rows(weights, drawn, totals, count, race_key, counter)
     return drawn, bool(totals.view(torch.int64).numpy().all())
 
 

@@ -3,10 +3,12 @@
 from .alias import alias_draws, alias_table, few_draws
 from .batches import gatherer as gatherer  # these two are the GPU's alone
 from .batches import step_positions as step_positions
+from .exclusions import exclude
 from .mixture import mixture
 from .permutation import block, lookup, strided
 from .priorities import priority_draws, update_priorities
 from .race import race
+from .ragged import ragged_draws
 from .ranges import range_draws
 from .rows import row_permutations, shuffle_rows, sized_permutations
 from .sums import row_draws
@@ -17,11 +19,13 @@ __all__ = [
     "alias_draws",
     "alias_table",
     "block",
+    "exclude",
     "few_draws",
     "lookup",
     "mixture",
     "priority_draws",
     "race",
+    "ragged_draws",
     "range_draws",
     "row_draws",
     "row_permutations",

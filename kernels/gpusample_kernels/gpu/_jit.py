@@ -54,8 +54,8 @@ def launch(function: Any, programs: int, *arguments: Any, num_warps: int = 4, va
 
 
 def counter_parts(counter: int | torch.Tensor) -> tuple[torch.Tensor | None, int]:
-    """A pointer and a number for a kernel, which gives both to `read_counter`."""
-    return (None, counter) if isinstance(counter, int) else (counter, 0)
+    """A pointer and a number, for `read_counter` or `epoch_of_row`. Beside a vector the number is 1."""
+    return (None, counter) if isinstance(counter, int) else (counter, counter.ndim)
 
 
 def blocks(count: int, size: int) -> int:
@@ -78,6 +78,16 @@ def read_counter(counter_ptr: tl.tensor, counter: tl.tensor) -> tl.tensor:
     if counter_ptr is not None:
         counter = u64(tl.load(counter_ptr))
     return counter
+
+
+@triton.jit
+def epoch_of_row(counter_ptr: tl.tensor, counter: tl.tensor, row: tl.tensor) -> tl.tensor:
+    if counter_ptr is None:
+        epoch = (u64(counter) << 32) + u64(row)
+    else:
+        epoch = u64(tl.load(counter_ptr + row.to(tl.int64) * counter.to(tl.int64)))
+        epoch = tl.where(counter != 0, epoch, (epoch << 32) + u64(row))
+    return epoch
 
 
 @triton.jit

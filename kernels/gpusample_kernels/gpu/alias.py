@@ -86,14 +86,14 @@ def _largest(state_ptr: tl.tensor, weights_ptr: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _alignment(largest: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def alignment_of(largest: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """`left` and `top`, as in `spec.Scaling`."""
     mantissa, exponent = split_float(largest)
     return u32(64 - bit_length(u64(mantissa))) & 63, u32(exponent)
 
 
 @triton.jit
-def _fixed(bits: tl.tensor, left: tl.tensor, top: tl.tensor) -> tl.tensor:
+def fixed_point(bits: tl.tensor, left: tl.tensor, top: tl.tensor) -> tl.tensor:
     """Weights in 64-bit fixed point, the largest in [2^63, 2^64)."""
     mantissa, exponent = split_float(bits)
     right = top - u32(exponent)
@@ -120,7 +120,7 @@ def _scaling(count: tl.tensor, low: tl.tensor, halves: tl.tensor) -> tuple[tl.te
 @triton.jit
 def _units(bits: tl.tensor, scaling: tl.tuple) -> tl.tensor:
     left, top, scale, shift = scaling
-    return (tl.umulhi(_fixed(bits, left, top), scale) >> shift).to(tl.int64)
+    return (tl.umulhi(fixed_point(bits, left, top), scale) >> shift).to(tl.int64)
 
 
 @triton.jit
@@ -159,10 +159,10 @@ def _largest_kernel(state_ptr: tl.tensor, weights_ptr: tl.tensor, count: tl.uint
 @kernel
 def _total_kernel(state_ptr: tl.tensor, weights_ptr: tl.tensor, count: tl.uint64, stretch: tl.uint64) -> None:
     first, end = _stretch(count, stretch)
-    left, top = _alignment(_largest(state_ptr, weights_ptr))
+    left, top = alignment_of(_largest(state_ptr, weights_ptr))
     low, high = tl.zeros([TILE], tl.uint64), tl.zeros([TILE], tl.uint64)
     while first < end:
-        fixed = _fixed(_tile(weights_ptr, first, end, tl.arange(0, TILE)), left, top)
+        fixed = fixed_point(_tile(weights_ptr, first, end, tl.arange(0, TILE)), left, top)
         low, high, first = low + fixed, high + (fixed >> 32), first + TILE
     report(state_ptr, PART_LOW, tl.sum(low))  # modulo 2^64
     report(state_ptr, PART_HIGH, tl.sum(high))
@@ -354,8 +354,8 @@ def _short_kernel(
     bits = load_bits(weights_ptr + items, items < size.to(tl.int32))
     largest = tl.max(bits)
     reject((word_ptr, waits), (largest == 0) | is_bad(largest), BAD_WEIGHTS)
-    left, top = _alignment(largest)
-    fixed = _fixed(bits, left, top)
+    left, top = alignment_of(largest)
+    fixed = fixed_point(bits, left, top)
     scale, shift = _scaling(u64(size), tl.sum(fixed), tl.sum(fixed >> 32))
     scaling = left, top, scale, shift
     units = _units(bits, scaling)
@@ -394,6 +394,12 @@ def few_draws(
     return out, verdict.good()
 
 
+@triton.jit
+def draw(table_ptr: tl.tensor, buckets: tl.tensor, bits: tl.tensor, coin: tl.tensor) -> tl.tensor:
+    bucket = tl.umulhi(bits, u64(buckets))
+    return choose(bucket, column(row_of(table_ptr, bucket, 1), 0), coin)
+
+
 @kernel
 def _draw_kernel(
     out_ptr: tl.tensor, positions_ptr: tl.tensor, table_ptr: tl.tensor, counter_ptr: tl.tensor,
@@ -402,9 +408,14 @@ def _draw_kernel(
 ) -> None:  # fmt: skip
     first, mine = share(count, BLOCK)
     epochs, position = locate((epoch, start, step, length), positions_ptr, first, mine, BLOCK)
-    bits, coin = philox(u64(key), position, epochs + read_counter(counter_ptr, counter))
-    bucket = tl.umulhi(bits, u64(buckets))
-    store(out_ptr, first, mine, choose(bucket, column(row_of(table_ptr, bucket, 1), 0), coin), BLOCK)
+    if counter_ptr is None:
+        epochs += u64(counter)
+    elif counter == 0:
+        epochs += u64(tl.load(counter_ptr))
+    else:
+        epochs = u64(tl.load(counter_ptr + epochs.to(tl.int64)))
+    bits, coin = philox(u64(key), position, epochs)
+    store(out_ptr, first, mine, draw(table_ptr, buckets, bits, coin), BLOCK)
 
 
 def alias_draws(
@@ -415,6 +426,6 @@ def alias_draws(
     positions: torch.Tensor | None = None,
     counter: Counter = 0,
 ) -> None:
-    """One independent draw for each place of the span, `counter` epochs later."""
+    """One independent draw for each place of the span, `counter` epochs later. A vector replaces epoch i by its own."""
     count, parts = out.shape[0], counter_parts(counter)
     launch(_draw_kernel, -(-count // 1024), out, positions, table, *parts, count, table.shape[0], key, *span, 1024)

@@ -12,8 +12,8 @@ from .ragged import WARP, bounds_of
 from .verdicts import Verdict, reject
 
 BAD_EXCLUSION = tl.constexpr(
-    "gpusample's AliasTable.sample got an exclusion that is no index of the table, or a row of them that is unsorted or "
-    "outside its indices. Call it with a table on the CPU to learn which"
+    "gpusample's AliasTable.sample got an exclusion that is no index of the table, or a row of them that is unsorted "
+    "or outside its indices. Call it with a table on the CPU to learn which"
 )
 
 

@@ -19,7 +19,20 @@ import triton.language as tl
 
 from .. import spec
 from ..spec import FEW_WEIGHTS, Counter, Summary
-from ._jit import blocks, counter_parts, kernel, lanes, launch, read_counter, share, share_of_row, store, u32, u64
+from ._jit import (
+    blocks,
+    counter_parts,
+    epoch_of_row,
+    kernel,
+    lanes,
+    launch,
+    read_counter,
+    share,
+    share_of_row,
+    store,
+    u32,
+    u64,
+)
 from .bits import divide, philox
 from .verdicts import Verdict, reject
 from .weights import BAD_WEIGHTS, is_bad, load_bits, split_float, widened
@@ -60,7 +73,7 @@ def _exponential(bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _keys(
+def race_keys(
     weights_ptr: tl.tensor, items: tl.tensor, size: tl.tensor, key: tl.tensor, epoch: tl.tensor, taken: tl.tensor
 ) -> tl.tensor:
     """exponential / weight, as a float with one more bit of exponent, read as an integer."""
@@ -81,12 +94,15 @@ def _score(weights: tl.tensor, items: tl.tensor, key: tl.tensor, epoch: tl.tenso
 
 
 @triton.jit
-def _row(row: tl.tensor, firsts_ptr: tl.tensor, counter: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def _row(
+    row: tl.tensor, firsts_ptr: tl.tensor, counter_ptr: tl.tensor, counter: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
     """The epoch of a row's race, and the item that it has already drawn. A vector has none."""
-    taken = tl.full([], 2**32 - 1, tl.uint32)
-    if firsts_ptr is not None:
-        counter, taken = (counter << 32) + u64(row), u32(tl.load(firsts_ptr + row.to(tl.int64)))
-    return counter, taken
+    if firsts_ptr is None:
+        epoch, taken = read_counter(counter_ptr, counter), tl.full([], 2**32 - 1, tl.uint32)
+    else:
+        epoch, taken = epoch_of_row(counter_ptr, counter, row), u32(tl.load(firsts_ptr + row.to(tl.int64)))
+    return epoch, taken
 
 
 @triton.jit
@@ -98,7 +114,7 @@ def write_keys(
     first = 0
     while first < tl.cdiv(size.to(tl.int32), PLACED) * PLACED:
         items = first + tl.arange(0, BLOCK)
-        tl.store(keys_ptr + items, _keys(weights_ptr, u32(items), size, key, epoch, taken))
+        tl.store(keys_ptr + items, race_keys(weights_ptr, u32(items), size, key, epoch, taken))
         first += BLOCK
     tl.debug_barrier()
 
@@ -129,7 +145,7 @@ def _counting_kernel(
 ) -> None:  # fmt: skip
     """The programs of one row all write the same keys, so none has to wait for another."""
     row, first = share_of_row(size, PLACED)
-    epoch, taken = _row(row + top.to(tl.int64), firsts_ptr, read_counter(counter_ptr, counter))
+    epoch, taken = _row(row + top.to(tl.int64), firsts_ptr, counter_ptr, counter)
     keys_ptr += row * tl.cdiv(size.to(tl.int64), PLACED) * PLACED
     write_keys(keys_ptr, weights_ptr + (row + top.to(tl.int64)) * size.to(tl.int64), size, key, epoch, taken, PLACED)
     place_by_counting(out_ptr + row * count.to(tl.int64), (word_ptr, waits), keys_ptr, first.to(tl.int32), size, count)
@@ -152,7 +168,7 @@ def _groups_kernel(
     A group's leader is the upper half of its key, which is enough for a limit and halves the work of finding one.
     """
     row, first = share_of_row(groups, BLOCK)
-    epoch, taken = _row(row + top.to(tl.int64), firsts_ptr, read_counter(counter_ptr, counter))
+    epoch, taken = _row(row + top.to(tl.int64), firsts_ptr, counter_ptr, counter)
     weights_ptr += (row + top.to(tl.int64)) * size.to(tl.int64)
     group = u32(first) + u32(tl.arange(0, BLOCK))
     least, largest = tl.full([BLOCK], 2**31 - 1, tl.int32), load_bits(weights_ptr + group.to(tl.int64), False)
@@ -161,7 +177,7 @@ def _groups_kernel(
         weights = load_bits(weights_ptr + items.to(tl.int64), items < u32(size))
         least = tl.minimum(least, (_score(weights, items, key, epoch) & -DEPTH) | layer)
         largest = tl.maximum(largest, weights)
-    keys = _keys(weights_ptr, group + u32(least & (DEPTH - 1)) * u32(groups), size, key, epoch, taken)
+    keys = race_keys(weights_ptr, group + u32(least & (DEPTH - 1)) * u32(groups), size, key, epoch, taken)
     bounds = tl.where(largest == 0, NEVER, (least.to(tl.int64) << 31) + SCORE_TO_BOUND)
     if firsts_ptr is not None:
         holds_it = group == taken % u32(groups)
@@ -180,7 +196,7 @@ def _survivors_kernel(
 ) -> None:  # fmt: skip
     """One warp looks at `DEPTH` groups, and takes those that may hold a winner in turn. A bad row has no survivor."""
     row, first = share_of_row(groups, DEPTH)
-    epoch, taken = _row(row + top.to(tl.int64), firsts_ptr, read_counter(counter_ptr, counter))
+    epoch, taken = _row(row + top.to(tl.int64), firsts_ptr, counter_ptr, counter)
     weights_ptr += (row + top.to(tl.int64)) * size.to(tl.int64)
     best_ptr, numbers = best_ptr + row * count.to(tl.int64), tl.arange(0, DEPTH)
     limit = tl.minimum((tl.load(best_ptr + count.to(tl.int64) - 1).to(tl.int64) << 32) + (2**32 - 1), NEVER - 1)
@@ -190,7 +206,7 @@ def _survivors_kernel(
     number = tl.min(waiting)
     while number < DEPTH:
         items = u32(first + number) + u32(numbers) * u32(groups)
-        keys = _keys(weights_ptr, items, size, key, epoch, taken)
+        keys = race_keys(weights_ptr, items, size, key, epoch, taken)
         places = row * size.to(tl.int64) + tl.atomic_add(found_ptr + row + 0 * numbers, 1, keys <= limit, sem="relaxed")
         tl.store(keys_ptr + places, keys, keys <= limit)
         tl.store(items_ptr + places, items, keys <= limit)
@@ -242,9 +258,9 @@ def _keys_kernel(
 ) -> None:  # fmt: skip
     first, mine = share(count, BLOCK)
     rows, items = divide(first + lanes(mine, BLOCK), u64(width))
-    epochs, taken = _row(rows + u64(top), firsts_ptr, read_counter(counter_ptr, counter))
+    epochs, taken = _row(rows + u64(top), firsts_ptr, counter_ptr, counter)
     weights_ptr += ((rows + u64(top)) * u64(size)).to(tl.int64)
-    store(keys_ptr, first, mine, _keys(weights_ptr, u32(items), size, key, epochs, taken), BLOCK)
+    store(keys_ptr, first, mine, race_keys(weights_ptr, u32(items), size, key, epochs, taken), BLOCK)
 
 
 @kernel

@@ -106,15 +106,15 @@ def _race_kernel(
     """Each piece writes its winners' keys and items to `found`. To MERGE, each row then finds the winners of those."""
     layout, verdict = (starts_ptr, sizes_ptr, ends_ptr, length, rows, spare), (word_ptr, waits)
     row, start, size, first, pieces, piece = _locate(layout, verdict, MERGE)
-    own, wanted, lanes = tl.program_id(0).to(tl.int64), count.to(tl.int64), tl.arange(0, WARP)
+    own, wanted = tl.program_id(0).to(tl.int64), count.to(tl.int64)
     items_ptr, epoch = found_ptr + (rows + spare).to(tl.int64) * wanted, epoch_of_row(counter_ptr, counter, row)
     if MERGE:
         source, begin, end = (found_ptr + first * wanted, key, epoch), own * 0, pieces * wanted
     else:
-        begin = tl.where(u64(own - first) < u64(pieces), (own - first) * piece, size)
+        begin = (own - first) * piece
         source, end = (weights_ptr + start, key, epoch), tl.minimum(begin + piece, size)
     done, last_key, last_place = own * 0, own * 0 + (BAD - 1), own * 0
-    while done < wanted:
+    while (done < wanted) & ((u64(own - first) < u64(pieces)) | MERGE):
         keys, places = _next_winners(
             source, begin, tl.where(last_key == NEVER, begin, end), (last_key, last_place), MERGE
         )
@@ -189,7 +189,7 @@ def _sums_kernel(
                     sums = reached + tl.cumsum(_units(weights_ptr, item, end, scaled), 0)
                     items += tl.sum((sums[None, :] <= targets[:, None]).to(tl.int32), 1)
                     item, reached = item + WARP, tl.max(sums)
-                empty = wanted & (total == 0) & (own == first)
+                empty = wanted & (total + (own - first) + 0 * lanes == 0)
                 tl.store(out_ptr + row * count.to(tl.int64) + done + lanes, tl.where(empty, -1, items), mine | empty)
                 done += WARP
 

@@ -6,7 +6,7 @@ import triton.language as tl
 
 from .. import spec
 from ..spec import Counter, Network, round_keys
-from ._jit import as_stored, blocks, counter_parts, kernel, lanes, launch, read_counter, share, store, u32, u64
+from ._jit import as_stored, blocks, counter_parts, epoch_of_row, kernel, lanes, launch, share, store, u32, u64
 from .bits import word
 from .feistel import network, permute
 from .verdicts import Verdict, reject
@@ -80,18 +80,21 @@ def _rows_kernel(
     k0: tl.uint64, k1: tl.uint64, k2: tl.uint64, k3: tl.uint64, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     first, mine = share(count, BLOCK)
-    net, epoch = (size, key, low_bits, rows, pairs, k0, k1, k2, k3), read_counter(counter_ptr, counter) << 32
+    net = size, key, low_bits, rows, pairs, k0, k1, k2, k3
     row, column = (u64(start) + first) // u64(width), (u64(start) + first) % u64(width)
     if column + BLOCK <= u64(width):  # all in one row, whose keys the lanes share
-        x = permute(column + u64(as_stored(out_ptr, BLOCK)), net, word(u64(key), epoch + row))
+        x = permute(
+            column + u64(as_stored(out_ptr, BLOCK)), net, word(u64(key), epoch_of_row(counter_ptr, counter, row))
+        )
         store(out_ptr, first, mine, x, BLOCK)
     else:
         own_rows, columns = cells(u64(start) + first, mine, u64(width), BLOCK)
-        store(out_ptr, first, mine, permute(columns, net, word(u64(key), epoch + own_rows)), BLOCK)
+        tweaks = word(u64(key), epoch_of_row(counter_ptr, counter, own_rows))
+        store(out_ptr, first, mine, permute(columns, net, tweaks), BLOCK)
 
 
 def row_permutations(out: torch.Tensor, net: Network, counter: Counter, start: int, width: int) -> None:
-    """A matrix's elements from `start` on. Row i is the first `width` indices of pass counter * 2^32 + i."""
+    """A matrix's elements from `start` on. Row i is the first `width` indices of its epoch's pass."""
     arguments = *counter_parts(counter), out.shape[0], start, width, *net, *round_keys(net.key), BLOCK
     launch(_rows_kernel, blocks(out.shape[0], BLOCK), out, *arguments, num_warps=1)
 
@@ -106,7 +109,7 @@ def _sized_kernel(
     size = u64(tl.load(sizes_ptr + row.to(tl.int64)))
     reject((word_ptr, waits), tl.max((size > u64(most)).to(tl.int32)) > 0, BAD_SIZE)
     size = tl.minimum(size, u64(most))
-    tweak = word(word(u64(key), (read_counter(counter_ptr, counter) << 32) + row), size)
+    tweak = word(word(u64(key), epoch_of_row(counter_ptr, counter, row)), size)
     x = permute(tl.where(column < size, column, 0), network(tl.maximum(size, 1), key), tweak)
     store(out_ptr, first, mine, tl.where(column < size, x.to(tl.int64), -1), BLOCK)
 

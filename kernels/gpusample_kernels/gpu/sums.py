@@ -12,7 +12,7 @@ import triton.language as tl
 
 from .. import spec
 from ..spec import Counter, level_sizes
-from ._jit import blocks, counter_parts, kernel, lanes, launch, read_counter, share, share_of_row, u32, u64
+from ._jit import blocks, counter_parts, epoch_of_row, kernel, lanes, launch, share, share_of_row, u32, u64
 from .bits import divide, philox
 from .race import PLACED, place_by_counting, race_rows, write_keys
 from .verdicts import Verdict, reject
@@ -189,7 +189,7 @@ def _row_draws_kernel(
     row is SHORT. Programs of one row write the same sums. `shared` is the draws that neighbouring programs share.
     """
     row, first = share_of_row(shared, BLOCK)
-    level_ptr, epoch = sums_ptr + row * width.to(tl.int64), read_counter(counter_ptr, counter) << 32
+    level_ptr = sums_ptr + row * width.to(tl.int64)
     if SHORT:
         done = tl.zeros([], tl.int64)
         while done < size.to(tl.int64):
@@ -202,14 +202,16 @@ def _row_draws_kernel(
     rows, number = divide(u64(first) + lanes(mine, BLOCK), u64(drawn))  # spare lanes store the same
     rows += u64(row)
     root_ptr = sums_ptr + ((rows + 1) * u64(width) - 1).to(tl.int64)
-    root, bits = tl.load(root_ptr), philox(u64(key), number, epoch + rows)[0]
+    root, bits = tl.load(root_ptr), philox(u64(key), number, epoch_of_row(counter_ptr, counter, rows))[0]
     reject((word_ptr, waits), tl.min(((root > 0) & (root - root == 0)).to(tl.int32)) == 0, BAD_WEIGHTS)
     found = descend(root_ptr, weights_ptr + (rows * u64(size)).to(tl.int64), size, height, bits, 1)
     if keys_ptr is None:
         tl.store(out_ptr + (rows * u64(drawn) + number).to(tl.int64), found)
     else:
         keys_ptr, weights_ptr = keys_ptr + row * SHORT_RACE, weights_ptr + row * size.to(tl.int64)
-        write_keys(keys_ptr, weights_ptr, size, race_key, epoch + u64(row), tl.max(u32(found)), BLOCK)
+        write_keys(
+            keys_ptr, weights_ptr, size, race_key, epoch_of_row(counter_ptr, counter, row), tl.max(u32(found)), BLOCK
+        )
         placed = 0
         while placed < size.to(tl.int32):
             place_by_counting(out_ptr + row * count.to(tl.int64), (word_ptr, waits), keys_ptr, placed, size, count)
