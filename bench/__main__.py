@@ -10,7 +10,7 @@ import torch
 from gpusample.compute.engines import FALLBACK_WARNING
 from gpusample_kernels import plain
 
-from . import batches, bulk, calls, files, loading, packing, processes, report, steps, storage
+from . import batches, bulk, calls, files, graphs, loading, packing, processes, report, steps, storage
 from .harness import CPU, Run
 
 JOBS = {
@@ -19,7 +19,7 @@ JOBS = {
         *(calls.calls, bulk.permutation, bulk.threads, bulk.slices, bulk.weighted, bulk.mixture),
         *(loading.iteration, loading.loaders, loading.edges, loading.starts, loading.resume),
         *(storage.chunks, storage.stages, storage.steering, batches.lengths, packing.packing, steps.steps),
-        *(processes.cold, processes.fresh, processes.memory, files.files, files.tables),
+        *(graphs.graphs, processes.cold, processes.fresh, processes.memory, files.files, files.tables),
     )
 }
 CPU_ONLY = ("threads", "edges", "resume", "fresh", "memory", "tables")

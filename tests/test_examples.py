@@ -32,6 +32,11 @@ def test_prioritised_replay_learns_the_values():
     assert float(re.search(r"within ([\d.]+)", report)[1]) < 0.05
 
 
+def test_link_prediction_learns_to_rank_held_out_edges():
+    before, after = map(float, re.findall(r"0\.\d+", python(ROOT / "examples/links.py", "--device", "cpu").stdout))
+    assert before < 0.55 and after > 0.6
+
+
 @pytest.fixture
 def finetune(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "examples")

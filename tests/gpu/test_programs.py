@@ -35,6 +35,12 @@ def test_word_vectors_train_in_one_cuda_graph_on_the_indices_of_a_cpu_run():
     assert "hash" in on_cuda[1] and on_cuda[1] == on_cpu[1]
 
 
+def test_link_prediction_draws_the_indices_of_a_cpu_run():
+    script = "-W", "error::RuntimeWarning", ROOT / "examples/links.py", "--steps", 2, "--batch", 8, "--held-out", 8
+    on_cuda, on_cpu = (python(*script, "--device", device).stdout.splitlines() for device in ("cuda", "cpu"))
+    assert "on cuda" in on_cuda[0] and "hash" in on_cuda[1] and on_cuda[1] == on_cpu[1]
+
+
 def test_doctor_passes_every_family(capsys):
     assert cli.main(["doctor", "--device", "cuda", "--count", "2e4", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
