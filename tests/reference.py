@@ -104,6 +104,24 @@ def split(n, seed, place):
     return permutation(n, key("split", seed), 0, place)
 
 
+def stable_split(n, seed, fractions):
+    shares, k = [round(f * 10**12) for f in fractions], key("stable split", seed)
+
+    def dealt(blocks):
+        left, counts = 1024 * blocks, []
+        for j, share in enumerate(shares):
+            counts.append(share and left * share // sum(shares[j:]))
+            left -= counts[-1]
+        return counts
+
+    def part_of(item):
+        block, x = divmod(item, 1024)
+        quotas = map(operator.sub, dealt(block + 1), dealt(block))
+        return bisect.bisect_right(list(itertools.accumulate(quotas)), permutation(1024, k, block, x))
+
+    return list(map(part_of, n if isinstance(n, range) else range(n)))
+
+
 def sample_key(seed, epoch, position, place=0):
     return key("sample", seed, epoch, position, place)
 

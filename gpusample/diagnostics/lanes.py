@@ -39,7 +39,7 @@ def scattered(dataset: Any) -> str | None:
         if np.any(np.diff(np.asarray(dataset.indices[:99], np.int64)) < 0):
             return (
                 "this gpusample sampler reads chunks of a shuffled Subset, such as a part of a random split. Its "
-                "neighbouring items are stored far apart, so reads are not local. Split the list of chunks instead"
+                "neighbouring items are stored far apart, so reads are not local. Split it with stable=True"
             )
         dataset = dataset.dataset
     return None

@@ -13,6 +13,7 @@ from ..basics import agreement, callers, checks, distributed, seeds
 from ..compute.dispatch import CPU_BLOCK
 from ..devices.choice import CPU
 from .permutation import Permutation
+from .stable import StablePart
 
 Item = TypeVar("Item", covariant=True)
 
@@ -21,9 +22,9 @@ MOST_PARTS = 2**20
 
 
 class PartIndices(Sequence[int]):
-    """A stretch of a permutation, which reads like the list that torch's `random_split` makes."""
+    """A stretch of a permutation or of a stable part, which reads like the list that torch's `random_split` makes."""
 
-    def __init__(self, permutation: Permutation, places: range) -> None:
+    def __init__(self, permutation: Permutation | StablePart, places: range) -> None:
         self.permutation, self.places = permutation, places
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -75,8 +76,11 @@ class PartIndices(Sequence[int]):
         return iter(PartIndices(self.permutation, self.places[::-1]))
 
     def _place_of(self, index: Any) -> int:
-        known = index in self.permutation
-        return int(self.permutation.inverse(torch.tensor(int(index), device=CPU))) if known else -1
+        if index not in Permutation(self.permutation.n):
+            return -1
+        if isinstance(self.permutation, StablePart):
+            return self.permutation.position_of(int(index))
+        return int(self.permutation.inverse(torch.tensor(int(index), device=CPU)))
 
     def __contains__(self, index: Any) -> bool:
         return self._place_of(index) in self.places
@@ -121,6 +125,13 @@ class Part(torch.utils.data.Subset[Item]):
         indices = self.indices  # a user may have assigned a list
         return indices.take(positions) if isinstance(indices, PartIndices) else [indices[i] for i in positions]
 
+    def chunk_sizes(self, sizes: Any) -> np.ndarray:
+        """For a part of a stable split, how many of its items lie in each of the whole dataset's chunks."""
+        stored, part = checks.size_array(sizes, 2**24, 0), stable_part(self)
+        if part is None or stored.sum() != part.n:
+            raise ValueError("chunk_sizes needs a split with stable=True, and sizes that sum to the whole dataset's")
+        return np.diff(part.below(stored.cumsum()), prepend=0)
+
     def __getitem__(self, position: Any) -> Any:
         several = isinstance(position, list) or getattr(position, "ndim", 0) > 0
         return self.dataset[self.locate(position) if several else self.indices[position]]
@@ -129,6 +140,24 @@ class Part(torch.utils.data.Subset[Item]):
         fetch = getattr(self.dataset, "__getitems__", None)
         indices = self.locate(positions)
         return fetch(indices) if callable(fetch) else [self.dataset[index] for index in indices]
+
+
+def stable_part(dataset: Any) -> StablePart | None:
+    indices = dataset.indices if isinstance(dataset, Part) else None
+    part = indices.permutation if isinstance(indices, PartIndices) else None
+    return part if isinstance(part, StablePart) and len(dataset) == part.length else None
+
+
+def safe_sizes(data: Any) -> tuple[int, ...] | None:
+    """None, unless `data` rests on an ordinary split, which is wholly new at each size of its dataset. It can then have
+    grown only from these sizes, by gaining further datasets."""
+    if isinstance(data, PartIndices):
+        return None if isinstance(data.permutation, StablePart) else ()
+    if isinstance(data, torch.utils.data.Subset):
+        return None if safe_sizes(data.indices) is None and safe_sizes(data.dataset) is None else ()
+    if isinstance(data, torch.utils.data.ConcatDataset) and any(safe_sizes(one) is not None for one in data.datasets):
+        return tuple(data.cumulative_sizes)
+    return None
 
 
 def _from_fractions(fractions: list[float], n: int) -> list[int]:
@@ -143,7 +172,8 @@ def _from_fractions(fractions: list[float], n: int) -> list[int]:
     return lengths
 
 
-def _lengths(given: Any, n: int) -> list[int]:
+def _lengths(given: Any, n: int, stable: bool) -> list[int]:
+    """For a stable split, they are the fractions in units of 10^-12."""
     if not isinstance(given, Iterable):
         raise TypeError(f"lengths must be a list of counts or of fractions, got {given!r}")
     if len(given := list(itertools.islice(given, MOST_PARTS + 1))) > MOST_PARTS:
@@ -152,6 +182,10 @@ def _lengths(given: Any, n: int) -> list[int]:
     for i, value in enumerate(values):
         if checks.real(f"lengths[{i}]", value) < 0:
             raise ValueError(f"lengths[{i}] must not be negative, got {value}")
+    if stable and not math.isclose(sum(values), 1, rel_tol=1e-6):
+        raise ValueError(f"with stable=True, lengths must be fractions that sum to 1, and not counts: got {values}")
+    if stable:
+        return [round(value * 10**12) for value in values]
     if math.isclose(total := sum(values), 1):
         return _from_fractions(values, n)
     if math.isclose(sum(given), 1):  # in their own precision, such as float32, in which torch rounds them too
@@ -164,7 +198,12 @@ def _lengths(given: Any, n: int) -> list[int]:
 
 
 def random_split(
-    dataset: Any, lengths: Sequence[float], generator: torch.Generator | None = None, *, seed: int | None = None
+    dataset: Any,
+    lengths: Sequence[float],
+    generator: torch.Generator | None = None,
+    *,
+    seed: int | None = None,
+    stable: bool = False,
 ) -> list[torch.utils.data.Subset[Any]]:
     """Split a dataset at random into parts that store nothing, and are the same in every epoch and on every rank.
 
@@ -174,6 +213,8 @@ def random_split(
         generator: Gives the seed, and is advanced. With neither, torch's global generator does.
         seed: An integer from 0 to 2^64 - 1. On several ranks it, or `generator`, is needed. The split is unrelated
             to a shuffle with the same seed.
+        stable: Keep every item in its part when items are appended to the dataset. It needs fractions and a seed.
+            A part's size is then only near its fraction, and its items are in the dataset's order.
 
     Returns:
         A `Subset` for each length. Its `indices` read like a list that cannot be changed.
@@ -186,11 +227,15 @@ def random_split(
     if isinstance(dataset, torch.utils.data.IterableDataset):
         raise TypeError("dataset is an IterableDataset, which has no indices to split")
     n = checks.size_of("dataset", dataset)
-    ends = list(itertools.accumulate(_lengths(lengths, n), initial=0))
-    if seed is None and generator is None and distributed.processes() > 1:
-        raise ValueError("this split has no seed, so one rank could train on what another holds out: pass seed=")
-    permutation = Permutation(n, seeds.key(b"split", seeds.resolve(seed, generator)))
-    if agreement.Agreement().state(ends, str(permutation.seed)):
+    ends = list(itertools.accumulate(shares := _lengths(lengths, n, checks.flag("stable", stable)), initial=0))
+    if seed is None and generator is None and (stable or distributed.processes() > 1):
+        raise ValueError("this split has no seed, so one run or rank could train on what another holds out: pass seed=")
+    key = seeds.key(b"stable split" if stable else b"split", seeds.resolve(seed, generator))
+    if agreement.Agreement().state(ends, str(key)):
         callers.warn("ranks have other seeds for this gpusample split, so one trains on what another holds out")
-    whole = range(n) if isinstance(dataset, numbers.Integral) else dataset
-    return [Part(whole, PartIndices(permutation, range(*pair))) for pair in itertools.pairwise(ends)]  # type: ignore[arg-type]
+    whole: Any = range(n) if isinstance(dataset, numbers.Integral) else dataset
+    if stable:
+        parts = [StablePart(n, key, shares, number) for number in range(len(shares))]
+        return [Part(whole, PartIndices(part, range(part.length))) for part in parts]
+    permutation = Permutation(n, key)
+    return [Part(whole, PartIndices(permutation, range(*pair))) for pair in itertools.pairwise(ends)]

@@ -1,7 +1,7 @@
 """Orders that give fixed indices, the same in every epoch."""
 
 import re
-from collections.abc import Sized
+from collections.abc import Callable, Sized
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ import torch
 
 from ..basics import checks
 from ..basics.arrays import as_array, on_host
+from ..basics.tracers import refuse_reading
 from ..devices.choice import CPU
 from ..devices.tables import Table
 from .base import Fields, Kernels, Lookup, Order, digest
@@ -69,6 +70,20 @@ class SpacedIndices(_Given):
     def at(self, kernels: Kernels, positions: torch.Tensor, seed: int, epoch: int) -> torch.Tensor:
         places = self._start + positions % self.length * self._step
         return self._shuffle.at(kernels, places, self._seed, 0) if self._shuffle else places
+
+
+class ComputedIndices(_Given):
+    """Those below `bound` that the host works out from their positions. `name` says all that they depend on."""
+
+    needs_host = True
+
+    def __init__(self, take: Callable[[list[int]], list[int]], length: int, bound: int, name: str) -> None:
+        self._take, self.length, self.bound = take, length, bound
+        self.description = f"subset size={length} indices={digest(name)}"
+
+    def at(self, kernels: Kernels, positions: torch.Tensor, seed: int, epoch: int) -> torch.Tensor:
+        refuse_reading(positions)
+        return positions.new_tensor(self._take((positions % self.length).tolist()))
 
 
 def _as_array(indices: Any) -> np.ndarray:

@@ -8,6 +8,7 @@ import torch
 
 from ..basics import checks
 from ..devices.choice import Device
+from ..functions.split import stable_part
 from ..orders.chunks import MOST_CHUNKS, ChunkOrder
 from ..orders.lanes import Lanes
 from .attributes import argument
@@ -19,7 +20,8 @@ class ChunkSampler(Sampler):
     """A shuffle that reads only a few chunks at a time, such as files or row groups. An epoch has every item once.
 
     Args:
-        sizes: The items in each chunk, in the dataset's order: a list of sizes or datasets, or a `ConcatDataset`.
+        sizes: The items in each chunk, in the dataset's order: a list of sizes or datasets, a `ConcatDataset`, or
+            a part of a stable split of one.
         window: The most chunks that are shuffled together.
         lanes: How many such windows are read side by side. If the world size divides it, ranks read different chunks.
         workers: The loader's `num_workers`, or a multiple of it. Each worker then gets lanes of its own.
@@ -58,6 +60,7 @@ class ChunkSampler(Sampler):
     ) -> None:
         window, layout = checks.integer("window", window, 1), Lanes.checked(lanes, workers, global_batch_size)
         self.workers, self.global_batch_size = workers, global_batch_size
+        sizes = sizes.chunk_sizes(sizes.dataset) if stable_part(sizes) else sizes
         self._chunks = ChunkOrder(checks.size_array(sizes, MOST_CHUNKS, 0), window, layout, bool(endless or epoch_size))
         super().__init__(schedule_from(self._chunks, locals()))
 
@@ -88,7 +91,7 @@ class ChunkSampler(Sampler):
 
         Args:
             data_source: A dataset, or its size. The size may not change afterwards.
-            chunk_size: The items in a chunk.
+            chunk_size: The items in a chunk. For a part of a stable split, those of the whole dataset.
             window: The most chunks that are shuffled together.
             lanes: How many such windows are read side by side.
             workers: The loader's `num_workers`, or a multiple of it. Each worker then gets lanes of its own.
@@ -99,11 +102,13 @@ class ChunkSampler(Sampler):
             The sampler.
         """
         size, each = checks.size_of("data_source", data_source), checks.integer("chunk_size", chunk_size, 1)
+        size = part.n if (part := stable_part(data_source)) else size
         if (count := max(1, -(-size // each))) > MOST_CHUNKS:
             raise ValueError(
                 f"chunk_size must be at least {-(-size // MOST_CHUNKS)}, for at most 2^24 chunks, got {each}"
             )
         sizes = np.minimum(each, size - each * np.arange(count))
+        sizes = data_source.chunk_sizes(sizes) if part else sizes  # type: ignore[union-attr]
         layout: dict[str, Any] = {"lanes": lanes, "workers": workers, "global_batch_size": global_batch_size}
         sampler = cls(sizes, window=window, **layout, **common_arguments(locals()))
         sampler._schedule.dataset = data_source

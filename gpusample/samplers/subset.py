@@ -6,10 +6,11 @@ from typing import Any
 import torch
 
 from ..devices.choice import Device
-from ..functions.split import PartIndices
+from ..functions.split import PartIndices, safe_sizes
+from ..functions.stable import StablePart
 from ..orders.composed import Rearranged
 from ..orders.permutation import SliceOrder
-from ..orders.subset import SpacedIndices, given_indices
+from ..orders.subset import ComputedIndices, SpacedIndices, given_indices
 from .attributes import Fixed
 from .base import Sampler, schedule_from, with_common_arguments
 
@@ -69,9 +70,12 @@ class SubsetRandomSampler(Sampler):
         block_size: int | None = None,
     ) -> None:
         self._given = indices = indices._given if isinstance(indices, _Indices) else indices
-        if isinstance(indices, PartIndices):
-            source: Any = SpacedIndices(indices.places, indices.permutation.n, indices.permutation.seed)
+        if isinstance(indices, PartIndices) and isinstance(indices.permutation, StablePart):
+            source: Any = ComputedIndices(indices.take, len(indices), indices.permutation.n, repr(indices))
+        elif isinstance(indices, PartIndices):
+            source = SpacedIndices(indices.places, indices.permutation.n, indices.permutation.seed)
         else:
             source = given_indices(self._given)
         order = Rearranged(source, SliceOrder("", source.length, source.length, source.length))
         super().__init__(schedule_from(order, locals()))
+        self._schedule.safe_sizes = safe_sizes(indices)
