@@ -336,3 +336,10 @@ def test_new_weights_outlast_any_checkpoint(tmp_path, when):
     whole = fit(tmp_path / "whole", first, when=WHEN[when])
     for step, path in checkpoints(tmp_path / "whole"):
         assert fit(tmp_path / "later", loader(), path) == whole[step:]
+
+
+@pytest.mark.parametrize("when", ["steps", "epochs"])
+def test_a_run_goes_on_with_a_grown_dataset_from_an_epochs_end(tmp_path, when):
+    fit(tmp_path, ours(), when=WHEN[when], max_epochs=1)
+    rest = fit(tmp_path / "later", ours(24), checkpoints(tmp_path)[-1][1])
+    assert rest == batches(3, 24)[len(batches(1, 24)) :]

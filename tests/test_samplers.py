@@ -243,14 +243,6 @@ def test_iterating_runs_no_python_frame_for_each_index_and_starts_no_thread(monk
     assert calls.count("call") < 2**21 / 100
 
 
-def test_a_dataset_that_changed_size_is_refused():
-    data = [0, 1, 2]
-    sampler = gs.RandomSampler(data)
-    data.append(3)
-    with pytest.raises(ValueError, match="had 3 items and now has 4"):
-        list(sampler)
-
-
 @pytest.mark.parametrize("arguments", [{"num_replicas": 2}, {"rank": 1}, {}])
 def test_ranks_that_cannot_be_known_are_refused_when_iterating(monkeypatch, arguments):
     monkeypatch.setenv("WORLD_SIZE", "1" if arguments else "2")

@@ -241,3 +241,20 @@ def test_a_strategy_that_shards_itself_is_refused(tmp_path, monkeypatch):
     monkeypatch.setitem(vars(trainer.accelerator.state), "num_processes", 2)
     with pytest.raises(ValueError, match="BatchRebalanceSampler shards itself"):
         trainer.get_train_dataloader()
+
+
+def test_a_run_goes_on_with_a_grown_dataset_and_its_schedule_ends_with_it(tmp_path):
+    def run(size, epochs, step=None):
+        arguments = transformers.TrainingArguments(
+            str(tmp_path), **QUIET, per_device_train_batch_size=4, num_train_epochs=epochs
+        )
+        trainer = Trainer(model := Recorder(), arguments, train_dataset=[{"index": i} for i in range(size)])
+        trainer.train(step and str(tmp_path / f"checkpoint-{step}"))
+        assert trainer.state.global_step == trainer.state.max_steps and trainer.lr_scheduler.get_last_lr()[0] == 0
+        return model.seen
+
+    run(12, 1)
+    expected = [batch.tolist() for epoch in (1, 2) for batch in gs.Permutation(22, 42, epoch=epoch)[:].split(4)]
+    assert run(22, 3, 3) == expected and run(22, 3, 5) == expected[2:]
+    with pytest.raises(ValueError, match="Finish that epoch on the first 12 items"):
+        run(22, 3, 2)

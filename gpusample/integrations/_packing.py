@@ -13,6 +13,7 @@ import transformers
 from accelerate.data_loader import DataLoaderDispatcher
 from accelerate.utils import recursively_apply
 from torch.utils.data import IterableDataset, Subset, default_collate
+from transformers.trainer_utils import has_length
 
 from ..basics import generators
 from ..loaders import separation
@@ -143,7 +144,7 @@ class PackingMixin:
     def _get_dataloader(self, dataset: Any, *args: Any, is_training: bool = False, **kwargs: Any) -> Any:
         if (
             (ready := _is_ready(dataset) or self.data_collator is collate_packed)
-            and isinstance(dataset, Sized)
+            and has_length(dataset)
             and hasattr(dataset, "column_names")
         ):
             dataset = Subset(dataset, range(len(dataset)))  # or the trainer would remove its positions

@@ -69,7 +69,8 @@ class TrainersOrder:
             return sampler
         if type(sampler) in (data.RandomSampler, SeedableRandomSampler, data.SequentialSampler):
             options: dict[str, Any] = {"shuffle": self.shuffles, "seed": seed, "drop_last": self.drop_last}
-            return RandomSampler(sampler.data_source, getattr(sampler, "replacement", False), len(sampler), **options)
+            count = None if len(sampler) == len(sampler.data_source) else len(sampler)
+            return RandomSampler(sampler.data_source, getattr(sampler, "replacement", False), count, **options)
         if type(sampler) in MATCHES:
             seeded = hasattr(sampler, "seed") or sampler.generator is not None
             ours = converted(sampler, {} if seeded else {"seed": seed}, None)

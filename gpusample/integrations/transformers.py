@@ -4,6 +4,7 @@ import contextlib
 import math
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import transformers
@@ -18,7 +19,7 @@ from ..loaders.data import DataLoader
 from ..loaders.packed import PackedDataset, sampler_for
 from ..reading.plan import FINISHED
 from ..reading.schedule import Schedule, schedule_of
-from ..reading.state import OtherSequence
+from ..reading.state import OtherSequence, fields, has_grown
 from ..samplers.base import Sampler
 from ._packing import PackingMixin, TrainersCollator
 from ._shared import adopt_ranks, end_epoch, go_on, settings_of
@@ -67,9 +68,11 @@ class GpusampleState(transformers.TrainerCallback, ExportableState):
     wrapper: Any = None
     global_batch = 0
     epochs: int | None = None  # the number that the Trainer had planned, if it has been allowed more
+    fewer_steps = 0  # by which the earlier epochs, on a smaller dataset, were shorter than they would be now
 
     def state(self) -> dict[str, Any]:
         saved = {} if self.loader is None else {"sampler": self.loader.state_dict(), "global_batch": self.global_batch}
+        saved |= {"fewer_steps": self.fewer_steps} if self.fewer_steps else {}
         if getattr(self.wrapper, "micro_batches", None):  # DeepSpeed has read them, and not yet handed them on
             saved["unfinished"] = True
         return {"args": {}, "attributes": {}, **saved}
@@ -164,6 +167,7 @@ class TrainerMixin(PackingMixin):
 
     state: Any
     train_dataset: Any
+    _checkpoint: Any = None  # the TrainerState that this run resumes from
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
@@ -179,6 +183,9 @@ class TrainerMixin(PackingMixin):
         self.add_callback(self._gpusample)  # type: ignore[attr-defined]
 
     def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
+        folder = kwargs.get("resume_from_checkpoint")
+        path = Path(folder or "", transformers.trainer.TRAINER_STATE_NAME)
+        self._checkpoint = transformers.TrainerState.load_from_json(path) if folder and path.exists() else None
         try:
             with _resuming_through(self):
                 return super()._inner_training_loop(*args, **kwargs)  # type: ignore[misc]
@@ -196,10 +203,22 @@ class TrainerMixin(PackingMixin):
         Returns:
             The trainer's values, of which the first is the most epochs.
         """
-        epochs, *others = super().set_initial_training_values(args, dataloader, *rest)  # type: ignore[misc]
+        epochs, steps_an_epoch, *others, steps = super().set_initial_training_values(args, dataloader, *rest)  # type: ignore[misc]
         self._counts_epochs = epochs < sys.maxsize and not isinstance(self.train_dataset, IterableDataset)
         self._gpusample.epochs = epochs
-        return sys.maxsize if self._counts_epochs and args.max_steps > 0 else epochs, *others
+        self._gpusample.fewer_steps = self._fewer_steps(dataloader, steps_an_epoch) if args.max_steps <= 0 else 0
+        most = sys.maxsize if self._counts_epochs and args.max_steps > 0 else epochs
+        return most, steps_an_epoch, *others, steps - self._gpusample.fewer_steps
+
+    def _fewer_steps(self, loader: Any, steps_an_epoch: int) -> int:
+        """After the dataset has grown, the run's steps are those that were done and those that are left."""
+        state = self._checkpoint
+        saved = state.stateful_callbacks.get(GpusampleState.__name__, {}) if state and self._counts_epochs else {}
+        if "sampler" in saved and has_grown(
+            fields(saved["sampler"]["order"]), fields(_ours(loader).state_dict()["order"])
+        ):
+            return int(state.epoch) * steps_an_epoch - state.global_step
+        return saved.get("fewer_steps", 0)
 
     def _load_callback_state(self) -> None:
         super()._load_callback_state()  # type: ignore[misc]

@@ -96,7 +96,8 @@ def choose_batches(batches: Any, arguments: SamplerArguments) -> Any:
 
 def check_size(source: Any, dataset: Any, batches: bool = False) -> None:
     """Refuse a sampler that was built for another dataset, or was given indices outside this one."""
-    expected = (order := schedule_of(source).order).dataset_size
+    order = (schedule := schedule_of(source)).order
+    expected = checks.size_of("the dataset", schedule.dataset) if schedule.resized else order.dataset_size
     refuse_unsuited(order, dataset)
     try:
         size = len(dataset)

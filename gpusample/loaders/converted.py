@@ -18,7 +18,7 @@ from ..samplers.weighted import WeightedRandomSampler
 # The match of each, and the attributes that are its arguments.
 MATCHES: dict[type, tuple[type[Sampler], tuple[str, ...]]] = {
     data.SequentialSampler: (SequentialSampler, ("data_source",)),
-    data.RandomSampler: (RandomSampler, ("data_source", "replacement", "num_samples", "generator")),
+    data.RandomSampler: (RandomSampler, ("data_source", "replacement", "_num_samples", "generator")),
     data.SubsetRandomSampler: (SubsetRandomSampler, ("indices", "generator")),
     data.WeightedRandomSampler: (WeightedRandomSampler, ("weights", "num_samples", "replacement", "generator")),
     data.DistributedSampler: (DistributedSampler, ("dataset", "num_replicas", "rank", "shuffle", "seed", "drop_last")),
@@ -27,12 +27,10 @@ MATCHES: dict[type, tuple[type[Sampler], tuple[str, ...]]] = {
 
 def _mark(name: str, value: Any) -> Any:
     """What changes when an attribute does, even in place."""
-    if name in ("dataset", "data_source"):
-        return len(value)
     if name in ("weights", "indices") and isinstance(value, list | np.ndarray | torch.Tensor):
         values = value.detach().cpu().numpy() if isinstance(value, torch.Tensor) else value
         return zlib.crc32(np.ascontiguousarray(values).data)
-    return None if name == "generator" else value
+    return None if name in ("generator", "dataset", "data_source") else value
 
 
 class Original:
@@ -53,6 +51,8 @@ class Original:
             self.set_epoch(epoch)
         for name, old in self._marks.items():
             value = getattr(self._theirs, name)
+            if name in ("dataset", "data_source"):
+                self._ours.dataset = value
             if (new := _mark(name, value)) == old:
                 continue
             if name == "weights":
@@ -61,8 +61,8 @@ class Original:
                 setattr(self._ours, name, value)
             else:
                 raise ValueError(
-                    f"torch's {type(self._theirs).__name__} has had its {name} changed since a gpusample loader "
-                    "replaced that with its own, which cannot follow: make a new loader"
+                    f"torch's {type(self._theirs).__name__} has had its {name.lstrip('_')} changed since a "
+                    "gpusample loader replaced that with its own, which cannot follow: make a new loader"
                 )
             self._marks[name] = new
 
@@ -70,7 +70,7 @@ class Original:
 def converted(theirs: Any, keywords: dict[str, Any], generator: torch.Generator | None) -> Sampler:
     """`keywords` are the loader's. Its `generator` gives the seed if nothing else does."""
     kind, names = MATCHES[type(theirs)]
-    arguments = {name: value for name in names if (value := getattr(theirs, name)) is not None}
+    arguments = {name.lstrip("_"): value for name in names if (value := getattr(theirs, name)) is not None}
     for name in keywords.keys() & arguments.keys():
         if keywords[name] != arguments[name]:
             raise ValueError(f"got {name}={keywords[name]}, but the sampler has {arguments[name]}: give it there")

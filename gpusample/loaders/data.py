@@ -8,6 +8,7 @@ import torch
 
 from ..basics import checks, seeds
 from ..diagnostics import loops, trainers
+from ..functions.split import safe_sizes
 from ..reading.cursor import batching_of
 from ..reading.reader import Reader
 from ..reading.schedule import sampler_of, schedule_of
@@ -17,7 +18,7 @@ from . import seeding
 from .arguments import SamplerArguments, check_size, checked_batches, checked_sampler, choose_batches, choose_sampler
 from .boundaries import Collator, is_ready_list
 from .delivery import Delivery
-from .packed import refuse_unread
+from .packed import PackedDataset, refuse_unread
 from .workers import IndexFeed, TorchSupply
 
 Item = TypeVar("Item", covariant=True)
@@ -151,6 +152,8 @@ class DataLoader(SharesState, torch.utils.data.DataLoader[Item]):
             vars(self)["sampler"] = sampler_of(self._source)  # where trainers learn that the loader shards itself
         self._check()
         refuse_unread(order, dataset)
+        if (safe := safe_sizes(dataset.documents if isinstance(dataset, PackedDataset) else dataset)) is not None:
+            schedule_of(source).safe_sizes = safe
 
     def _check(self) -> None:
         check_size(self._source, self.dataset, self.batch_sampler is sampler_of(self._source))

@@ -114,6 +114,10 @@ class Order(ABC):
         """Overwrite the fields of a saved state that say nothing of its past. Return why the past differs, if known."""
         return None
 
+    def length_before(self, saved: Fields) -> int | None:
+        """The length of the smaller order of this kind that a state describes, if that can be known."""
+        return int(saved.get("num_samples") or saved.get("batches") or saved["size"])
+
     def advice(self, world: int) -> str | None:
         """A warning, if it is badly suited to that many ranks."""
         return None

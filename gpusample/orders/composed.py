@@ -28,6 +28,9 @@ class Derived(Order):
     def description(self) -> str:  # type: ignore[override]
         return self.source.description + self._note
 
+    def length_before(self, saved: Fields) -> int | None:
+        return self.source.length_before(saved)
+
 
 class Recut(Derived):
     """The source's epochs laid end to end, and cut into epochs of `length`."""

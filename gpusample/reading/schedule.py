@@ -1,7 +1,7 @@
 """Gives an order epochs, ranks and state."""
 
 import copy
-from collections.abc import Callable, Sized
+from collections.abc import Callable, Mapping, Sized
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ import torch
 from ..basics import callers, checks, distributed, seeds
 from ..compute.placement import Placement
 from ..devices.choice import CPU, Device, Target
+from ..functions.split import safe_sizes
 from ..orders.base import PAST_FIELDS, Fields, Order
 from ..orders.composed import Recut
 from . import peeks, state
@@ -23,11 +24,13 @@ from .state import State
 class Schedule:
     """All that a sampler knows. An epoch is one sequence, and rank r of W reads every W-th position of it from r on.
 
-    Most arguments are those of the samplers. `dataset` is checked for a change of size before each iteration.
+    Most arguments are those of the samplers. `dataset` is measured before each iteration. If it has grown, `resized`
+    gives the order for its new size; without that, a change is an error.
     `presharded` is the slice of all ranks' sequence that the order is, if it is not the whole.
     """
 
     loaded = False  # whether it has been given a state, a position or a seed since it was made
+    safe_sizes: tuple[int, ...] | None = None  # as the function of that name gives them, for a loader's dataset
 
     def __init__(
         self,
@@ -43,10 +46,12 @@ class Schedule:
         device: Device | None = "auto",
         block_size: int | None = None,
         dataset: Sized | int | None = None,
+        resized: Callable[[int], Order] | None = None,
         succession: Succession = "next_epoch",
         presharded: Stride = WHOLE,
     ) -> None:
         self.ranks, self.dataset, self.presharded = ranks, dataset, presharded
+        self.resized = None if endless or epoch_size else resized
         self.progress = Progress(Plan(succession))
         self.refreshers: list[Callable[[], None]] = []  # called before each iteration and each load
         self.drop_last, self.pad = checks.flag("drop_last", drop_last), checks.flag("pad", pad)
@@ -96,16 +101,29 @@ class Schedule:
         remainder: Remainder = "drop" if self.drop_last else "pad" if self.pad else "uneven"
         return Shard(order, self.seed, length, point.epoch, position, rank, world, remainder)
 
+    def _grown(self) -> Order:
+        """The order for the dataset as it is now."""
+        size = checks.size_of("the dataset", self.dataset) if self.resized else 0
+        return self.resized(size) if self.resized and size > self.order.bound else self.order
+
+    def coming_order(self) -> Order:
+        """An epoch that has begun is finished on its old size."""
+        if (grown := self._grown()) is self.order:
+            return grown
+        return self.order if (track := self.progress.now()).running or track.for_next_loop().start.position else grown
+
     def outline(self, point: Point) -> Shard:
         """This rank's shard, for its sizes alone. The process group may be yet to come."""
-        return self._shard(self.order, point, *self.ranks.resolve())
+        return self._shard(self.coming_order(), point, *self.ranks.resolve())
 
     def shard(self, point: Point, order: Order | None = None) -> Shard:
         """This rank's shard, for drawing from: by now the ranks must be known."""
         dataset, bound = self.dataset, self.order.bound
         size = dataset if dataset is None or type(dataset) is int else checks.size_of("the dataset", dataset)
         if size is not None and size != bound:
-            raise ValueError(f"the dataset had {self.order.bound} items and now has {size}: make a new sampler")
+            if size < bound or not self.resized:
+                raise ValueError(f"the dataset had {bound} items and now has {size}: make a new sampler")
+            order = order or self.coming_order()
         rank, world = self.ranks.resolve(iterating=True)
         if world > 1:
             self._require_seed(world)
@@ -134,6 +152,8 @@ class Schedule:
     ) -> tuple[Cursor, bool]:
         """Start an iteration, or go on with one that a load has `redirected`. Say if the observer wants `going_on`."""
         (plan, start), old = self._start(redirected), redirected and redirected.shard
+        if self.resized and type(self.dataset) is not int and plan and not (redirected or start.position):
+            self.order = self._grown()
         same = old and (old.seed, old.epoch, old.order.description) == (self.seed, start.epoch, self.order.description)
         cursor = Cursor(shard := self.shard(start, old.order if old and same else None), batching)
         cursor.owner, cursor.made_at, cursor.look = owner, made_at, plan is None
@@ -211,7 +231,11 @@ class Schedule:
 
     def load_state_dict(self, state_dict: State) -> None:
         self.refresh()
-        order, seed, epoch, position = state.read(state_dict, self.order, self.describe, self.endless)
+        # A dataset that has grown in place is finished on its old size, if the state is of that.
+        current = self.resized and isinstance(state_dict, Mapping) and state_dict.get("order") == self.order.description
+        safe = safe_sizes(self.dataset) if self.safe_sizes is None else self.safe_sizes
+        order = self.order if current else self._grown()
+        order, seed, epoch, position = state.read(state_dict, order, self.describe, self.endless, safe)
         if self.seeded and order.random and self.ranks.given["num_replicas"] == 1 and self.presharded is WHOLE:
             distributed.refuse_other_ranks_state("sampler with num_replicas=1", self.seed, seed)
         self.order = order

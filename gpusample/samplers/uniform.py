@@ -1,5 +1,6 @@
 """Samplers that treat all items alike."""
 
+import functools
 from collections.abc import Sized
 from typing import Any
 
@@ -14,7 +15,8 @@ from .attributes import Setting
 from .base import Sampler, schedule_from, with_common_arguments
 
 
-def _order(size: int, length: int, shuffle: bool, replacement: bool) -> Order:
+def _order(size: int, length: int | None = None, shuffle: bool = False, replacement: bool = False) -> Order:
+    length = size if length is None else length
     if length and not size:
         raise ValueError(f"num_samples is {length}, but data_source is empty")
     if replacement and not shuffle:
@@ -31,7 +33,7 @@ def _dataset() -> Setting:
     return Setting(
         lambda self: self._schedule.dataset,
         lambda self, dataset: setattr(self._schedule, "dataset", dataset),
-        "The dataset. Its size is fixed at construction, and an iteration refuses another.",
+        "The dataset. It may grow between epochs, and an iteration refuses a smaller one.",
     )
 
 
@@ -40,7 +42,7 @@ class RandomSampler(Sampler):
     """A new shuffle each epoch, or independent uniform draws. It stores nothing, whatever the size.
 
     Args:
-        data_source: A dataset, or its size. The size may not change afterwards.
+        data_source: A dataset, or its size. A dataset may grow between epochs.
         replacement: Draw independently, so that items may repeat.
         num_samples: The samples in an epoch, counting all ranks. By default, the size. Above that, an epoch is
             successive shuffles.
@@ -75,10 +77,12 @@ class RandomSampler(Sampler):
         block_size: int | None = None,
     ) -> None:
         size = checks.size_of("data_source", data_source)
-        length = size if num_samples is None else checks.integer("num_samples", num_samples)
+        length = None if num_samples is None else checks.integer("num_samples", num_samples)
         self.replacement = checks.flag("replacement", replacement)
-        order = _order(size, length, checks.flag("shuffle", shuffle), self.replacement)
-        super().__init__(schedule_from(order, locals(), dataset=data_source))
+        order = functools.partial(
+            _order, length=length, shuffle=checks.flag("shuffle", shuffle), replacement=self.replacement
+        )
+        super().__init__(schedule_from(order(size), locals(), dataset=data_source, resized=order))
 
 
 @with_common_arguments
@@ -86,7 +90,7 @@ class SequentialSampler(Sampler):
     """The items in order, shared among the ranks.
 
     Args:
-        data_source: A dataset, or its size. The size may not change afterwards.
+        data_source: A dataset, or its size. A dataset may grow between epochs.
         (common)
 
     Example:
@@ -113,7 +117,7 @@ class SequentialSampler(Sampler):
         block_size: int | None = None,
     ) -> None:
         size = checks.size_of("data_source", data_source)
-        super().__init__(schedule_from(_order(size, size, False, False), locals(), dataset=data_source))
+        super().__init__(schedule_from(_order(size), locals(), dataset=data_source, resized=_order))
 
 
 @with_common_arguments
@@ -121,7 +125,7 @@ class DistributedSampler(Sampler):
     """torch's `DistributedSampler`, with its arguments and its default seed of 0, that stores nothing and resumes.
 
     Args:
-        dataset: A dataset, or its size. The size may not change afterwards.
+        dataset: A dataset, or its size. A dataset may grow between epochs.
         shuffle: If False, the items come in order.
         (common)
 
@@ -152,5 +156,5 @@ class DistributedSampler(Sampler):
         size = checks.size_of("dataset", dataset)
         if seed is None and generator is None:
             seed = 0
-        order = _order(size, size, checks.flag("shuffle", shuffle), False)
-        super().__init__(schedule_from(order, locals(), dataset=dataset))
+        order = functools.partial(_order, shuffle=checks.flag("shuffle", shuffle))
+        super().__init__(schedule_from(order(size), locals(), dataset=dataset, resized=order))

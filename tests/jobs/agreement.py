@@ -70,6 +70,13 @@ def check_a_peek_at_a_sampler_from_the_same_lines_hides_no_disagreement():
     assert sorted(map(len, gathered(complaints(sampler)))) == [0, 1]
 
 
+def check_ranks_that_see_a_dataset_grow_differently_are_stopped():
+    sampler = gs.RandomSampler(data := list(range(10)), seed=1)
+    assert not complaints(sampler)
+    data += [10, 11] * RANK
+    assert sorted(map(len, gathered(complaints(sampler)))) == [0, 1]
+
+
 def check_peeks_looks_and_warm_ups_are_no_disagreement():
     samplers = [gs.WeightedRandomSampler([1, 2], 20, seed=seed) for seed in range(3)]  # made by the same lines
     if RANK == 0:

@@ -214,10 +214,10 @@ def test_the_documented_way_continues_with_another_batch_size(stack):
 def test_a_sampler_goes_on_after_its_own_error():
     data = list(range(5))
     iterator = iter(gs.RandomSampler(data, shuffle=False))
-    data.append(5)
-    with pytest.raises(ValueError, match="now has 6"):
-        next(iterator)
     data.pop()
+    with pytest.raises(ValueError, match="now has 4"):
+        next(iterator)
+    data.append(4)
     assert list(iterator) == data
 
 

@@ -11,7 +11,7 @@ from gpusample_kernels.spec import MASK64
 
 from ...basics import checks
 from ...basics.arrays import as_array, on_host
-from ..base import Lookup, NumberedOrder, digest
+from ..base import Fields, Lookup, NumberedOrder, digest
 from ..mixture.trees import word
 
 BLOCK = 2**16  # documents that are read at once, so that nothing as large as `lengths` is made. The hash depends on it
@@ -103,6 +103,15 @@ class Sequences(NumberedOrder):
     @abstractmethod
     def tally(self, seed: int, lookup: Lookup) -> Tally:
         """That of epoch 0."""
+
+    def length_before(self, saved: Fields) -> int | None:
+        """A state does not say it, so the first documents are packed again, if they are the state's."""
+        earlier = Lengths(self.lengths.given[: int(saved["size"])], self.lengths.count)
+        return self.of(earlier).length if earlier.digest == saved.get("lengths") else None
+
+    @abstractmethod
+    def of(self, lengths: Lengths) -> "Sequences":
+        """The same packing of other documents."""
 
     def decode(self, numbers: np.ndarray, seed: int, epoch: int, lookup: Lookup) -> list[np.ndarray]:
         items: list[Any] = [None] * len(numbers)

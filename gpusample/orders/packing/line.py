@@ -45,6 +45,9 @@ class CutLine(Sequences):
         super().__init__(lengths, size, full if shuffle else max(1, full + (rest > 0)), f"overlap={overlap}", shuffle)
         self._kept: dict[tuple[int, int], np.ndarray] = {}
 
+    def of(self, lengths: Lengths) -> Sequences:
+        return CutLine(lengths, self.size, self.size - self._stride, self.random)
+
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_kept": {}}
 

@@ -45,7 +45,7 @@ class BestFit(Sequences):
     """The full sequences come first, and then those of each pattern."""
 
     def __init__(self, lengths: Lengths, size: int, shuffle: bool, truncate: bool) -> None:
-        lengths = lengths.truncated(size) if truncate else lengths
+        self._truncate, lengths = truncate, lengths.truncated(size) if truncate else lengths
         histogram, self._full = np.zeros(size, np.int64), 0
         for block in lengths.blocks():
             full = block // size
@@ -65,6 +65,9 @@ class BestFit(Sequences):
         self._tokens = self._full * size + int(rests @ histogram[rests])
         packing = "whole=True truncate=True" if truncate else "whole=True"
         super().__init__(lengths, size, self._full + int(counts.sum()), packing, shuffle)
+
+    def of(self, lengths: Lengths) -> Sequences:
+        return BestFit(lengths, self.size, self.random, self._truncate)
 
     def tally(self, seed: int, lookup: Lookup) -> Tally:
         cut = int(np.count_nonzero(self.lengths.given > np.int64(self.size)))
