@@ -74,7 +74,9 @@ def test_the_file_and_the_printout_hold_what_the_sampler_yields(folder, capsys, 
     assert call(f"generate {arguments} -o out.npy") == call(f"generate {arguments} -o -") == 0
     saved, expected = np.load("out.npy", mmap_mode="r"), list(JOBS[arguments]())
     assert (saved.tolist(), saved.dtype) == (expected, "int32" if "int32" in arguments else "int64")
-    assert capsys.readouterr() == ("".join(f"{index}\n" for index in expected), "")
+    out, err = capsys.readouterr()
+    assert out == "".join(f"{index}\n" for index in expected)
+    assert err.count("\n") == err.count("read 4 weights") == 2 * ("--weights" in arguments)
     assert outputs(folder) == ["out.npy"]
 
 
@@ -109,7 +111,7 @@ def test_sizes_are_read_exactly():
 def test_a_mistake_gets_one_line_and_writes_nothing(folder, capsys, arguments, cause):
     assert call(f"generate {arguments}")
     out, err = capsys.readouterr()
-    assert (out, err.count("\n"), outputs(folder)) == ("", 1, [])
+    assert (out, err.count("\n") - err.count("read 4 weights"), outputs(folder)) == ("", 1, [])
     assert cause in err
 
 

@@ -22,7 +22,7 @@ from ..samplers.uniform import RandomSampler
 from ..samplers.weighted import WeightedRandomSampler
 from . import say
 from .index_file import IndexFile, refuse_target
-from .layout import Options
+from .table import Options
 from .weights_file import read_weights
 
 

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from .layout import NO_DELIMITER, Options, TableError
-from .table import read_column
+from ..basics.text import decoded
+from . import say
+from .table import NO_DELIMITER, Options, TableError, read_column
 
 _DELIMITERS = {"tab": "\t", "\\t": "\t", "space": " ", "none": NO_DELIMITER}
 
@@ -41,14 +42,7 @@ def _from_numpy(path: str, column: str | None) -> Any:
     return array[column]
 
 
-def read_weights(
-    path: str,
-    column: str | None = None,
-    decimal: str | None = None,
-    skip_lines: int | None = None,
-    delimiter: str | None = None,
-    rows: int | None = None,
-) -> Any:
+def read_weights(path: str, column: str | None = None, delimiter: str | None = None, **options: Any) -> Any:
     """The file's contents say what it is, so a pipe or a wrong suffix does no harm to text."""
     with open(path, "rb") as file:
         start = file.read(6)
@@ -58,16 +52,16 @@ def read_weights(
             return _from_torch(path, column)
         if start.startswith((b"PK\x03\x04", b"\x1f\x8b", b"PAR1")):
             raise ValueError(f"{path}: is an archive, a workbook or Parquet; weights come from .npy, .pt, CSV or text")
-        if regular := Path(path).is_file():
-            file.seek(0)
-        raw = file.read() if regular else start + file.read()
+        text = decoded(start + file.read())[0]
     delimiter = delimiter and _DELIMITERS.get(delimiter, delimiter)
     if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n'):
         raise ValueError(f"--delimiter must be one character, tab, space or none, got {delimiter!r}")
-    if rows == 0:
+    if options.get("rows") == 0:
         raise ValueError("--rows must be at least 1")
     try:
-        options = Options(column, decimal, skip_lines, delimiter, rows)
-        return read_column(raw, str(Path(path).absolute()) if regular else None, options)
+        weights, place = read_column(text, Options(column, delimiter=delimiter, **options))
     except (ValueError, csv.Error) as error:
         raise ValueError(f"{path}{', ' if isinstance(error, TableError) else ': '}{error}") from None
+    share = weights.max() / (weights.sum() or 1)
+    say(f"read {len(weights):,} weights from {path}, {place}. The largest is {100 * share:.3g}% of their sum")
+    return weights

@@ -8,19 +8,16 @@ from typing import Any
 import fsspec
 import numpy as np
 
+from ..basics.text import decoded
+
 
 def _as_utf8(raw: bytes, path: str) -> bytes:
-    """With a line feed at each line's end. Windows-1252 is a guess, so it comes with a warning."""
-    try:
-        text = raw.decode(json.detect_encoding(raw))
-    except UnicodeDecodeError as error:
-        line, text = raw.count(b"\n", 0, error.start) + 1, raw.decode("cp1252", "replace")
-        if "\ufffd" in text or not raw.decode(errors="ignore").isascii():
-            raise ValueError(f"{path}, line {line}: is not valid UTF-8; save the file as UTF-8") from None
-        warnings.warn(f"{path}, line {line}: is not UTF-8, and is read as Windows-1252", stacklevel=2)
+    text, encoding = decoded(raw)
+    if encoding in ("windows-1252", "latin-1"):
+        warnings.warn(f"{path}: is not UTF-8, and is read as {encoding}", stacklevel=2)
     if (zero := text.find("\0")) >= 0:
         raise ValueError(f"{path}, line {text.count(chr(10), 0, zero) + 1}: has a zero byte, so this is not text")
-    return (text if "\n" in text else text.replace("\r", "\n")).removesuffix("\x1a").encode()
+    return text.encode()
 
 
 def _read(path: str) -> bytes:

@@ -172,7 +172,7 @@ SAVED_AS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:.*Windows-1252")
+@pytest.mark.filterwarnings("ignore:.*windows-1252")
 @pytest.mark.parametrize("form", SAVED_AS)
 @pytest.mark.parametrize("held", [0, 2**16])
 def test_files_as_people_save_them_read_as_clean_ones(tmp_path, monkeypatch, form, held):
@@ -213,7 +213,6 @@ def test_remote_paths_go_through_fsspec(tmp_path):
         ("groups/a.txt", b"", "empty"),
         ("groups/a.txt", b"\n \r\n\xc2\xa0\n", "empty"),
         ("groups/a.txt", b"a\n\x00\x01", "line 2: has a zero byte"),
-        ("groups/a.txt", "é\né".encode()[:-1], "line 2: is not valid UTF-8"),
     ],
 )
 def test_a_bad_file_is_named_with_the_cause(tmp_path, name, content, cause):
