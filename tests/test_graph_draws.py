@@ -53,6 +53,11 @@ def test_a_row_without_replacement_is_the_draw_from_its_weights_alone():
     assert [gs.multinomial([1], k, starts=s, sizes=s).shape for s, k in (([], 2), ([0], 0))] == [(0, 2), (1, 0)]
 
 
+@pytest.mark.parametrize("replacement", [False, True])
+def test_a_graph_with_no_edges_has_no_neighbours(device, replacement):
+    assert gs.multinomial(torch.ones(0, device=device), 2, replacement, starts=[0], sizes=[0]).tolist() == [[-1, -1]]
+
+
 def pairs_fit(pairs, shares):
     counts = np.bincount(pairs[:, 0] * len(shares) + pairs[:, 1], minlength=shares.size)
     possible = shares.ravel() > 0
@@ -189,6 +194,9 @@ TABLE = gs.AliasTable([1, 2])
         ),
         ("counter must be a vector", lambda: TABLE.sample((2, 3), counter=torch.zeros(2, 1, dtype=torch.int64))),
         ("counter must hold integers", lambda: TABLE.sample(1, counter=[0.5])),
+        ("counter must be int64", lambda: TABLE.sample(1, counter=np.ones(1, np.int32))),
+        ("sparse matrix or a mask", lambda: TABLE.sample(2, exclude=torch.eye(2).long().to_sparse())),
+        ("sparse matrix or a mask", lambda: TABLE.sample(2, exclude=torch.eye(2).byte())),
         ("has no rows", lambda: gs.multinomial([1, 1], 2, counter=[1, 2])),
     ],
 )

@@ -107,7 +107,7 @@ def test_a_plain_shuffle_follows_its_dataset_from_the_next_epoch_on(kind, shuffl
     theirs = (torch.utils.data.RandomSampler if shuffle else torch.utils.data.SequentialSampler)(data)
     loader = {
         "ours": lambda: gs.DataLoader(data, 2, shuffle),
-        "workers": lambda: gs.DataLoader(data, 2, shuffle, num_workers=1),
+        "workers": lambda: gs.DataLoader(data, 2, shuffle, num_workers=1, persistent_workers=True),
         "converted": lambda: gs.DataLoader(data, 2, sampler=theirs),
         "torch": lambda: torch.utils.data.DataLoader(data, 2, sampler=gs.RandomSampler(data, shuffle=shuffle)),
     }[kind]()

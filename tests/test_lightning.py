@@ -343,3 +343,22 @@ def test_a_run_goes_on_with_a_grown_dataset_from_an_epochs_end(tmp_path, when):
     fit(tmp_path, ours(), when=WHEN[when], max_epochs=1)
     rest = fit(tmp_path / "later", ours(24), checkpoints(tmp_path)[-1][1])
     assert rest == batches(3, 24)[len(batches(1, 24)) :]
+
+
+def test_a_dataset_that_grows_during_a_fit_is_followed_if_it_is_reloaded_and_else_refused(tmp_path):
+    class Growing(Task):
+        def on_train_epoch_end(self):
+            data.extend(range(len(data), len(data) + 4))
+
+        def train_dataloader(self):
+            return loader
+
+    def run(every):
+        options = QUIET | {"max_epochs": 3, "reload_dataloaders_every_n_epochs": every, "default_root_dir": tmp_path}
+        lightning.Trainer(callbacks=[integration.SamplerCallback()], **options).fit(task := Growing())
+        return [index for batch in task.seen for index in batch]
+
+    loader = gs.DataLoader(data := list(range(4)), 2)
+    assert run(1) == [*range(4), *range(8), *range(12)]
+    with pytest.raises(ValueError, match="grown from 16 to 20.*reload_dataloaders"):
+        run(0)

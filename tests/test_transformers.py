@@ -258,3 +258,13 @@ def test_a_run_goes_on_with_a_grown_dataset_and_its_schedule_ends_with_it(tmp_pa
     assert run(22, 3, 3) == expected and run(22, 3, 5) == expected[2:]
     with pytest.raises(ValueError, match="Finish that epoch on the first 12 items"):
         run(22, 3, 2)
+
+
+def test_a_dataset_that_grows_during_a_run_is_refused(tmp_path):
+    class Growing(transformers.TrainerCallback):
+        def on_epoch_end(self, *_, **__):
+            rows.append({"index": 4})
+
+    rows, arguments = [{"index": i} for i in range(4)], transformers.TrainingArguments(str(tmp_path), **QUIET)
+    with pytest.raises(ValueError, match="grown from 4 to 5.*resume"):
+        Trainer(Recorder(), arguments, train_dataset=rows, callbacks=[Growing()]).train()

@@ -175,7 +175,8 @@ def written(generator):
     pick, rows = generator.choice, generator.choice([1, 2, 3, 6, 40])
     number = pick([generator.random, lambda: generator.randrange(5000), lambda: 10 ** generator.uniform(-9, 20)])
     weights, name = [number() for _ in range(rows)], pick(["weight", "weight", "score", "p", None, 0])
-    pools = [generator.sample(WORDS, pick([1, 2, len(WORDS)])) for _ in range(pick([0, 1, 1, 2]))]
+    words = [word for word in WORDS if word != "weight" or name == word]  # or such a row would be the header
+    pools = [generator.sample(words, pick([1, 2, len(words)])) for _ in range(pick([0, 1, 1, 2]))]
     columns = [(title, [pick(pool) for _ in weights]) for title, pool in zip(["name", "my tags"], pools, strict=False)]
     columns.insert(generator.randint(0, len(columns)), (name, weights))
     frame = pd.DataFrame(dict(columns) if name else {i: cells for i, (_, cells) in enumerate(columns)})

@@ -100,13 +100,14 @@ def _multinomial(
     if type(replacement) is not bool:
         replacement = checks.flag("replacement", replacement)
     hint = weights.device if isinstance(weights, torch.Tensor) else getattr(generator, "device", None)
-    values = as_weights(weights, in_step=True)
+    no_edges = sizes is not None and not len(weights)
+    values = torch.empty(0, device=hint) if no_edges else as_weights(weights, in_step=True)
     if out is not None:
         values, counter, starts, sizes = apart_from(out, values, counter, starts, sizes)
     *rows, size = values.shape
     if ragged := starts is not None or sizes is not None:
         if starts is None or sizes is None or rows:
-            raise TypeError("starts and sizes go together, and need a vector of weights: give both, or neither")
+            raise TypeError(f"starts and sizes go together, with a vector of weights: got {list(values.shape)}")
         rows = [len(starts := integers_for("starts", starts, 1, None))]
         sizes = integers_for("sizes", sizes, 1, rows[0])
         require_signed(checks.index_dtype(dtype, out, 0))

@@ -66,6 +66,8 @@ def _require_resizable(out: torch.Tensor, count: int) -> None:
 def integers_for(name: str, given: Any, ndim: int, rows: int | None) -> torch.Tensor:
     """A contiguous int64 vector or matrix, with an entry or a row for each of so many rows."""
     checks.integers(name, values := arrays.as_tensor(name, given))
+    if ndim == 2 and (values.dtype is torch.uint8 or getattr(given, "layout", torch.strided) is not torch.strided):
+        raise TypeError(f"{name} must list indices, and is a sparse matrix or a mask: pass (indices, starts, sizes)")
     if values.ndim != ndim or (rows is not None and values.shape[0] != rows):
         kind, part = ("vector", "a number") if ndim == 1 else ("matrix", "a row")
         each = "" if rows is None else f" with {part} for each of the {rows} rows"
@@ -84,6 +86,8 @@ def counter_for(
         if rows is None:
             raise TypeError("counter must be an integer or an int64 tensor with no dimensions: this result has no rows")
         vector = integers_for("counter", counter, 1, rows)
+        if getattr(counter, "itemsize", 8) < 8:
+            raise TypeError(f"counter must be int64, since adding step * 2^32 does nothing to {counter.dtype}")
         counter = vector if isinstance(counter, torch.Tensor) else dispatch.brought(vector, result.device, True)
     if isinstance(counter, torch.Tensor):
         if counter.dtype is not torch.int64:

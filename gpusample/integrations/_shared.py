@@ -64,6 +64,14 @@ def go_on(schedule: Schedule) -> None:
     schedule.progress.restart(plan.load(track.point) if 0 < position < FINISHED else plan)
 
 
+def refuse_growth(schedule: Schedule, planned: int, way: str) -> None:
+    """Call before an epoch whose steps the trainer has counted for a dataset of the `planned` size."""
+    if schedule.resized and (size := schedule.coming_order().bound) != planned:
+        raise ValueError(
+            f"the dataset has grown from {planned} to {size} items, and the epoch would be cut short. {way}"
+        )
+
+
 def end_epoch(schedule: Schedule) -> None:
     """The trainer has cut its epoch short. After a load, a seek or a skip, the sampler is where it was sent."""
     track = schedule.progress.now()

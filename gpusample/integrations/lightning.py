@@ -15,7 +15,7 @@ from ..reading.plan import Plan
 from ..reading.schedule import Schedule, schedule_of
 from ..reading.state import KEYS, OtherSequence, State
 from ..samplers.base import SharesState
-from ._shared import PlacedLoader, adopt_ranks, as_ours, end_epoch, go_on, is_stateful, schedule_in
+from ._shared import PlacedLoader, adopt_ranks, as_ours, end_epoch, go_on, is_stateful, refuse_growth, schedule_in
 
 __all__ = ["SamplerCallback", "setup_loader"]
 
@@ -120,6 +120,7 @@ class SamplerCallback(_Callback):
         self._within = False  # whether the coming epoch is one that a checkpoint was saved in
         self._feeds: list[_TrainingLoader] = []
         self._stateless: set[int] = set()  # the ids of the loaders that stand in for torch's
+        self._sizes: dict[int, int] = {}  # by a schedule's id, its size when Lightning last counted its batches
         self._undo: list[Callable[[], Any]] = []
 
     def _set(self, holder: Any, name: str, value: Any) -> None:
@@ -139,7 +140,7 @@ class SamplerCallback(_Callback):
                 self._set(schedule, "drop_last", False)
             elif trainer.training:
                 self._set(schedule.progress, "paused", True)
-                given, loader = loader, as_ours(loader)
+                given, loader, self._sizes[id(schedule)] = loader, as_ours(loader), schedule.coming_order().bound
                 self._stateless |= set() if is_stateful(given) else {id(loader)}
         return process(loader)
 
@@ -227,6 +228,8 @@ class SamplerCallback(_Callback):
             if (asked := feed.schedule.progress.unheeded) not in (None, trainer.current_epoch):
                 feed.schedule.progress.set_epoch(asked)
                 go_on(feed.schedule)
+            if planned := self._sizes.get(id(feed.schedule)):
+                refuse_growth(feed.schedule, planned, "Pass reload_dataloaders_every_n_epochs=1")
         early = combined._iterator  # Lightning may have made it before the states were loaded
         stock(fetcher)
         for number, loader in enumerate(combined.flattened) if combined._iterator is early else ():

@@ -22,7 +22,7 @@ from ..reading.schedule import Schedule, schedule_of
 from ..reading.state import OtherSequence, fields, has_grown
 from ..samplers.base import Sampler
 from ._packing import PackingMixin, TrainersCollator
-from ._shared import adopt_ranks, end_epoch, go_on, settings_of
+from ._shared import adopt_ranks, end_epoch, go_on, refuse_growth, settings_of
 from ._trainers_order import TrainersOrder
 from .accelerate import data_parallel, split_batch
 
@@ -89,7 +89,7 @@ class GpusampleState(transformers.TrainerCallback, ExportableState):
             self._resume(loader, saved)
         else:
             loader.set_epoch(int(state.epoch or 0))
-        watch_of(loader).integrated = True
+        watch_of(loader).integrated, self._size = True, schedule_of(loader).coming_order().bound
         self.pause(True)
 
     def pause(self, paused: bool) -> None:
@@ -99,6 +99,7 @@ class GpusampleState(transformers.TrainerCallback, ExportableState):
     def on_epoch_begin(self, *_: Any, **__: Any) -> None:
         if self.loader is not None:
             go_on(schedule_of(self.loader))
+            refuse_growth(schedule_of(self.loader), self._size, "Save at each epoch's end, and resume from there")
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         """An epoch that the Trainer or the sampler ends early ends for both."""

@@ -80,6 +80,7 @@ class DataLoader(SharesState, torch.utils.data.DataLoader[Item]):
         [2, 4, 6]
     """
 
+    _size = 0  # of the dataset, when the workers were started
     shuffle, seed_samples = argument("shuffle"), argument("seed_samples")
     batch_size, drop_last = _of_batches("batch_size"), _of_batches("drop_last")
     sampler = Fixed(
@@ -203,4 +204,6 @@ class DataLoader(SharesState, torch.utils.data.DataLoader[Item]):
             checked_sampler(self._source.sampler)  # which may have been assigned since, like its batch size
             batching_of(self._source)
         self._check()
+        if self.persistent_workers and self._size != (size := self._schedule.coming_order().bound):
+            self._size, self._iterator = size, None  # their copies of the dataset lack its new items
         return Delivery(self._source, self._supply, self)

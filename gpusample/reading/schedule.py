@@ -110,7 +110,9 @@ class Schedule:
         """An epoch that has begun is finished on its old size."""
         if (grown := self._grown()) is self.order:
             return grown
-        return self.order if (track := self.progress.now()).running or track.for_next_loop().start.position else grown
+        track = self.progress.now()
+        begun = track.running and track.point.position != FINISHED
+        return self.order if begun or track.for_next_loop().start.position else grown
 
     def outline(self, point: Point) -> Shard:
         """This rank's shard, for its sizes alone. The process group may be yet to come."""

@@ -20,7 +20,7 @@ _IN_MID_EPOCH = (
 )
 _RESPLIT = (
     "it is a part of a split, which is then wholly new, so the run would train on held-out items. Keep the old split, "
-    "and join a split of the new items to it. In a new run, pass stable=True to random_split"
+    "and join a split of the new items to it. A split with stable=True can grow, but only if the run began with it"
 )
 
 State = dict[str, Any]
