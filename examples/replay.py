@@ -32,7 +32,7 @@ class ReplayBuffer:
         return slots, self.rows[slots], (rarest / probabilities).pow(beta).float()
 
     def learned(self, slots: torch.Tensor, errors: torch.Tensor) -> None:
-        priorities = (errors.abs() + 1e-4) ** self.alpha
+        priorities = (errors.abs() + 1e-2) ** self.alpha
         self.sampler.update(slots, priorities)
         self.highest = self.highest.maximum(priorities.max())
 

@@ -22,8 +22,8 @@ from ._jit import (
     column,
     counter_parts,
     kernel,
-    lanes,
     launch,
+    offsets_below,
     read_counter,
     row_of,
     share,
@@ -314,7 +314,9 @@ def _table_kernel(
     groups: tl.uint64, GROUP: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     first, mine = share(count, BLOCK)
-    entries = _bucket(u32(first + lanes(mine, BLOCK)), state_ptr, weights_ptr, (count, stretches, groups), GROUP)
+    entries = _bucket(
+        u32(first + offsets_below(mine, BLOCK)), state_ptr, weights_ptr, (count, stretches, groups), GROUP
+    )
     store(table_ptr, first, mine, entries, BLOCK)
 
 
@@ -337,7 +339,7 @@ def _few_kernel(
     GROUP: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     first, mine = share(count, BLOCK)
-    bits, coin = philox(u64(key), first + lanes(mine, BLOCK), read_counter(counter_ptr, counter))
+    bits, coin = philox(u64(key), first + offsets_below(mine, BLOCK), read_counter(counter_ptr, counter))
     bucket = tl.umulhi(bits, u64(size))
     entry = _bucket(u32(bucket), state_ptr, weights_ptr, (size, stretches, groups), GROUP)
     store(out_ptr, first, mine, choose(bucket, entry, coin), BLOCK)

@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ._jit import blocks, kernel, lanes, launch, share, store, u64
+from ._jit import blocks, kernel, launch, offsets_below, share, store, u64
 from .rows import cells
 
 BAD_STEP = tl.constexpr("gpusample.TensorLoader.batch got a step that is negative, or whose position is past 2^62")
@@ -27,7 +27,7 @@ def _positions_kernel(
     first, mine = share(count, BLOCK)
     step = u64(tl.load(step_ptr))
     tl.device_assert(step <= u64(most), BAD_STEP)
-    samples = step % u64(steps) * u64(count) + first + lanes(mine, BLOCK)
+    samples = step % u64(steps) * u64(count) + first + offsets_below(mine, BLOCK)
     positions = (u64(rank) + samples * u64(world)) % u64(length)  # padding reads the epoch's start again
     store(out_ptr, first, mine, step // u64(steps) * u64(length) + positions, BLOCK)
 

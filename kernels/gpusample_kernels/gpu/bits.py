@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from .. import spec
-from ._jit import column, lanes, u32, u64
+from ._jit import column, offsets_below, u32, u64
 
 GOLDEN = tl.constexpr(spec.GOLDEN)
 MIX_A = tl.constexpr(spec.MIX_A)
@@ -44,13 +44,13 @@ def locate(
     """The epoch and position of `size` places from `first`. They are the span's if `positions_ptr` is None."""
     epoch, start, step, length = span
     if positions_ptr is None:
-        position = (u64(start) + first * u64(step)) + lanes(size, BLOCK) * u64(step)
+        position = (u64(start) + first * u64(step)) + offsets_below(size, BLOCK) * u64(step)
         epochs = tl.zeros_like(position)
         if u64(start) + (first + u64(size - 1)) * u64(step) >= u64(length):  # the last tells, with no reduction
             epochs = position // u64(length)
             position -= epochs * u64(length)
     else:
-        places = u64(tl.load(positions_ptr + (first + lanes(size, BLOCK)).to(tl.int64)))
+        places = u64(tl.load(positions_ptr + (first + offsets_below(size, BLOCK)).to(tl.int64)))
         epochs, position = divide(places, u64(length))
     return u64(epoch) + epochs, position
 

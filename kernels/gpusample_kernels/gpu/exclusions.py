@@ -52,9 +52,12 @@ def _scan(
         given = tl.where(inside & ~_is_among(alias, row_ptr, size, SORTED), BUCKET - kept, 0)
         kept = tl.where(inside & ~_is_among(bucket, row_ptr, size, SORTED), kept, 0)
         ends = total + tl.cumsum(kept + given, 0)
-        offsets = targets[:, None] - (ends - kept - given)[None, :]
-        chosen = tl.where(offsets < kept[None, :], bucket[None, :], alias[None, :])
-        items = tl.maximum(items, tl.max(tl.where(offsets < (kept + given)[None, :], chosen, -1), 1))
+        pending = targets - total < tl.max(ends) - total
+        while tl.max(pending.to(tl.int32)) > 0:  # one at a time: comparing all with all would take 200 registers
+            target = tl.max(tl.where(pending, targets, 0))
+            offsets = target - (ends - kept - given)
+            item = tl.max(tl.where(offsets < kept, bucket, tl.where(offsets < kept + given, alias, -1)))
+            items, pending = tl.where(targets == target, item, items), pending & (targets != target)
         total, done = tl.max(ends), done + WARP
     return items, total
 

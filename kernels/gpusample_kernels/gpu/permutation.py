@@ -5,7 +5,7 @@ import triton.language as tl
 
 from .. import spec
 from ..spec import MASK64, Counter, Network, Slice, Span, round_keys
-from ._jit import as_stored, blocks, kernel, lanes, launch, share, store, u32, u64
+from ._jit import as_stored, blocks, kernel, launch, offsets_below, share, store, u32, u64
 from .bits import divide, locate, word
 from .feistel import permute
 
@@ -51,7 +51,7 @@ def _lookup_kernel(
     pass_: tl.uint64, INVERSE: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     first, mine = share(count, BLOCK)
-    x = u64(tl.load(values_ptr + (first + lanes(mine, BLOCK)).to(tl.int64)))
+    x = u64(tl.load(values_ptr + (first + offsets_below(mine, BLOCK)).to(tl.int64)))
     x = permute(x, (size, key, low_bits, rows, pairs), word(u64(key), u64(pass_)), INVERSE)
     store(out_ptr, first, mine, x, BLOCK)
 

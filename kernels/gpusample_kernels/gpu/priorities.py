@@ -8,7 +8,7 @@ import triton.language as tl
 
 from .. import spec
 from ..spec import level_sizes
-from ._jit import kernel, lanes, launch, share, store, u64
+from ._jit import kernel, launch, offsets_below, share, store, u64
 from .bits import philox
 from .sums import BLOCK, FANOUT_BITS, descend, nodes_at, value_of
 from .weights import load_bits, widened
@@ -39,7 +39,8 @@ def _set_leaves(
     tree_ptr: tl.tensor, indices_ptr: tl.tensor, priorities_ptr: tl.tensor, places: tl.tensor, count: tl.tensor,
     size: tl.tensor, step: tl.tensor,
 ) -> None:  # fmt: skip
-    """Of the places that name a slot, the last claims it with the least ticket. No priority's bits are a ticket."""
+    """When an index repeats, the last update wins. First each writes -1 - its place to the leaf, and the least stays.
+    No priority has such bits, so in the next step the update that finds its own number there writes its priority."""
     slots, tickets = tl.load(indices_ptr + places, places < count, -1), -1 - places
     leaf_ptr, mask = tree_ptr.to(tl.pointer_type(tl.int64)) + slots, u64(slots) < u64(size)  # another stream may write
     if step == CLAIM:
@@ -112,7 +113,7 @@ def _priority_draws_kernel(
     count: tl.uint64, size: tl.uint64, root: tl.uint64, height: tl.uint64, key: tl.uint64, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     first, mine = share(count, BLOCK)
-    number, root_ptr = u64(tl.load(status_ptr)) + first + lanes(mine, BLOCK), tree_ptr + root.to(tl.int64)
+    number, root_ptr = u64(tl.load(status_ptr)) + first + offsets_below(mine, BLOCK), tree_ptr + root.to(tl.int64)
     node = descend(root_ptr, tree_ptr, size, height, philox(u64(key), number, tl.zeros_like(number))[0], 0)
     store(out_ptr, first, mine, node, BLOCK)
     store(shares_ptr, first, mine, tl.load(tree_ptr + node) / tl.load(root_ptr), BLOCK)

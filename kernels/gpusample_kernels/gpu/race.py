@@ -24,8 +24,8 @@ from ._jit import (
     counter_parts,
     epoch_of_row,
     kernel,
-    lanes,
     launch,
+    offsets_below,
     read_counter,
     share,
     share_of_row,
@@ -257,7 +257,7 @@ def _keys_kernel(
     BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     first, mine = share(count, BLOCK)
-    rows, items = divide(first + lanes(mine, BLOCK), u64(width))
+    rows, items = divide(first + offsets_below(mine, BLOCK), u64(width))
     epochs, taken = _row(rows + u64(top), firsts_ptr, counter_ptr, counter)
     weights_ptr += ((rows + u64(top)) * u64(size)).to(tl.int64)
     store(keys_ptr, first, mine, race_keys(weights_ptr, u32(items), size, key, epochs, taken), BLOCK)

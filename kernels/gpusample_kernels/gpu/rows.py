@@ -6,7 +6,7 @@ import triton.language as tl
 
 from .. import spec
 from ..spec import Counter, Network, round_keys
-from ._jit import as_stored, blocks, counter_parts, epoch_of_row, kernel, lanes, launch, share, store, u32, u64
+from ._jit import as_stored, blocks, counter_parts, epoch_of_row, kernel, launch, offsets_below, share, store, u32, u64
 from .bits import word
 from .feistel import network, permute
 from .verdicts import Verdict, reject
@@ -44,7 +44,7 @@ def _shuffle_kernel(
     pieces = u32((u64(width) + (PIECE - 1)) // PIECE)
     first, left = u64(u32(tl.program_id(0)) // pieces) * ROWS, u64(u32(tl.program_id(0)) % pieces) * PIECE
     height, mine = tl.minimum(u64(count) - first, ROWS).to(tl.int32), tl.minimum(u64(width) - left, PIECE).to(tl.int32)
-    places, used = first + lanes(height, ROWS), tl.arange(0, ROWS) < height
+    places, used = first + offsets_below(height, ROWS), tl.arange(0, ROWS) < height
     net, tweak = (size, key, low_bits, rows, pairs, k0, k1, k2, k3), word(u64(key), tl.zeros([], tl.uint64))
     sources, targets = permute(u64(start) + places, net, tweak) * u64(stride) + left, places * u64(width) + left
     if COLUMNS > 1 and (u64(width) | u64(stride)) % UNIT == 0:
@@ -68,8 +68,8 @@ def cells(first: tl.tensor, mine: tl.tensor, width: tl.tensor, BLOCK: tl.constex
     row, column = first // width, first % width
     # Counted from the end of the first row, a program's elements are small numbers however wide a row is.
     near = u32(tl.minimum(width, BLOCK))
-    later = u64((u32(lanes(mine, BLOCK)) + (near - u32(tl.minimum(width - column, BLOCK)))) // near)
-    return row + later, column + lanes(mine, BLOCK) - later * width
+    later = u64((u32(offsets_below(mine, BLOCK)) + (near - u32(tl.minimum(width - column, BLOCK)))) // near)
+    return row + later, column + offsets_below(mine, BLOCK) - later * width
 
 
 @kernel

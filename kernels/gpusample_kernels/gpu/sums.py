@@ -12,7 +12,7 @@ import triton.language as tl
 
 from .. import spec
 from ..spec import Counter, level_sizes
-from ._jit import blocks, counter_parts, epoch_of_row, kernel, lanes, launch, share, share_of_row, u32, u64
+from ._jit import blocks, counter_parts, epoch_of_row, kernel, launch, offsets_below, share, share_of_row, u32, u64
 from .bits import divide, philox
 from .race import PLACED, place_by_counting, race_rows, write_keys
 from .verdicts import Verdict, reject
@@ -85,7 +85,7 @@ def _level_kernel(
 ) -> None:  # fmt: skip
     """One level of every row's tree. A row's `values` are `stride` after the last row's, from `start` on."""
     first, mine = share(count, BLOCK)
-    rows, node = divide(first + lanes(mine, BLOCK), nodes_at(u64(values), HEIGHT))
+    rows, node = divide(first + offsets_below(mine, BLOCK), nodes_at(u64(values), HEIGHT))
     below_ptr = values_ptr + (rows * u64(stride) + u64(start)).to(tl.int64)
     total = value_of(below_ptr, values.to(tl.int64), node.to(tl.int64), HEIGHT)
     tl.store(sums_ptr + (rows * u64(width) + u64(place) + node).to(tl.int64), total, mask=tl.arange(0, BLOCK) < mine)
@@ -199,7 +199,7 @@ def _row_draws_kernel(
     if built == 0:
         _finish_tree(level_ptr, size, height, BLOCK)
     mine = tl.minimum(u64(shared) - u64(first), BLOCK).to(tl.int32)
-    rows, number = divide(u64(first) + lanes(mine, BLOCK), u64(drawn))  # spare lanes store the same
+    rows, number = divide(u64(first) + offsets_below(mine, BLOCK), u64(drawn))  # spare lanes store the same
     rows += u64(row)
     root_ptr = sums_ptr + ((rows + 1) * u64(width) - 1).to(tl.int64)
     root, bits = tl.load(root_ptr), philox(u64(key), number, epoch_of_row(counter_ptr, counter, rows))[0]
