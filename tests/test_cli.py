@@ -265,10 +265,11 @@ def test_doctor_refuses_a_device_that_has_no_kernels(capsys):
 
 @pytest.mark.parametrize(("shortest", "cause"), [(0, "known answer 0"), (3000, "differs from the CPU's")])
 def test_doctor_exits_with_1_on_a_mismatch(monkeypatch, capsys, shortest, cause):
-    def draws(out, table, key, span, positions=None, counter=0, right=cpu.alias_draws):
-        right(out, table, key + (shortest <= len(out) < 9000), span, positions, counter)
+    def draws(out, table, key, span, positions=None, right=cpu.range_draws):
+        right(out, table, key + next(calls) * (len(out) >= shortest), span, positions)
 
-    monkeypatch.setattr(cpu, "alias_draws", draws)
+    calls = iter(range(1, 99))
+    monkeypatch.setattr(cpu, "range_draws", draws)
     assert call("doctor --device cpu --count 9000") == 1
     failed = [line for line in capsys.readouterr().out.splitlines() if "FAILED" in line]
-    assert len(failed) == 1 and failed[0].startswith("alias") and cause in failed[0]
+    assert len(failed) == 1 and failed[0].startswith("ranges") and cause in failed[0]

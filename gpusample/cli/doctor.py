@@ -1,13 +1,15 @@
-"""gpusample doctor. It calls the kernels directly, so that no fallback can hide a fault."""
+"""gpusample doctor. It forbids a fallback, which could hide a fault."""
 
 import argparse
 import functools
 import json
+import os
 import platform
-import time
+import timeit
 from collections.abc import Callable
 from importlib import metadata
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -19,10 +21,8 @@ from ..compute import answers, selfcheck
 from ..compute.variants import KERNELS
 from ..devices import choice
 from ..devices.choice import CPU
-from ..devices.feed import block_sizes, feed
-from ..devices.streams import link
 from ..orders.base import Kernels
-from .families import FAMILIES, SEED
+from .families import FAMILIES, PEERS
 
 MOST = 2**24  # torch.multinomial takes no more weights
 
@@ -48,39 +48,26 @@ def _choose(asked: str) -> tuple[torch.device, str]:
     return choice.best_device(), choice.cuda_obstacle() or "it is this process's CUDA device"
 
 
-def _synchronize(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-
-
-def _seconds(work: Callable[[], object], device: torch.device) -> float:
+def _seconds(job: Callable[[torch.Tensor], object], weights: torch.Tensor) -> float:
     """The better of two runs, after whatever compiling the checks did."""
-    times = []
-    for _ in range(2):
-        start = time.perf_counter()
-        work()
-        _synchronize(device)
-        times.append(time.perf_counter() - start)
-    return min(times)
+    wait = torch.cuda.current_stream(weights.device).synchronize if weights.is_cuda else int
+    return min(timeit.repeat(lambda: (job(weights), wait()), number=1, repeat=2))
 
 
 def _examine(name: str, kernels: Kernels, device: torch.device, count: int) -> dict[str, Any]:
-    family = FAMILIES[name]
-    for section in dict.fromkeys([*(KERNELS[kernel].section for kernel in family.kernels), name]):
+    names, peer, job = FAMILIES[name]
+    for section in dict.fromkeys([*(KERNELS[kernel].section for kernel in names.split()), name]):
         answers.verify(kernels, device, section)
-    for kernel in family.kernels if device.type == "cuda" else ():
+    for kernel in names.split() if device.type == "cuda" else ():
         for variant in KERNELS[kernel].variants:
             answers.verify_kernel(kernels, device, kernel, variant)
-    on_host = torch.rand(count, generator=torch.Generator().manual_seed(SEED), device=CPU) + 0.01
-    expected, weights = torch.empty(count, dtype=torch.int64, device=CPU), on_host.to(device)
-    family.sample(plain.compiled(), on_host)(expected, 0)
-    write, out = family.sample(kernels, weights), torch.empty_like(expected, device=device)
-    _synchronize(device)  # the feed's stream does not wait for this one
-    arrived = torch.cat([block.clone() for block in feed(link(device), write, block_sizes(0, count, 2**19))])
-    if not arrived.equal(expected):
-        raise RuntimeError(f"position {int((arrived != expected).nonzero()[0])} differs from the CPU's")
-    ours = _seconds(lambda: family.sample(kernels, weights)(out, 0), device)
-    return {"seconds": ours, "peer": family.peer_name, "peer_seconds": _seconds(lambda: family.peer(weights), device)}
+    on_host = torch.rand(count, generator=torch.Generator().manual_seed(0), device=CPU) + 0.01
+    with mock.patch.dict(os.environ, GPUSAMPLE_BACKEND="cpu"):
+        expected, weights = job(on_host).flatten(), on_host.to(device)
+    with mock.patch.dict(os.environ, GPUSAMPLE_BACKEND="cpu" if kernels is plain.compiled() else "triton"):
+        if not (found := job(weights).flatten().cpu()).equal(expected):
+            raise RuntimeError(f"position {int((found != expected).nonzero()[0])} differs from the CPU's")
+        return {"seconds": _seconds(job, weights), "peer": peer, "peer_seconds": _seconds(PEERS[peer], weights)}
 
 
 def _attempt(check: Callable[[], dict[str, Any] | None]) -> dict[str, Any]:
@@ -114,7 +101,7 @@ def run(arguments: argparse.Namespace) -> int:
     if not arguments.json:
         print(*(f"{name:<12} {version}" for name, version in report["versions"].items()), sep="\n")
         print(f"{'device':<12} {report['device']}, because {reason}\n{'kernels':<12} {report['kernels']}\n")
-        print(f"Known answers, then {count:,} indices through the feed against the CPU's, then the time:")
+        print(f"Known answers, then {count:,} indices against the CPU's, then the time:")
     work: dict[str, Callable[[], dict[str, Any] | None]] = {"feed": lambda: selfcheck.verify_feed(device)}
     if triton:
         work["batches"] = lambda: selfcheck.verify_batches(load(), device)

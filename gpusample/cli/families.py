@@ -1,156 +1,77 @@
-"""What `gpusample doctor` runs and times for each family of kernels."""
+"""The families of kernels, each with a job for `gpusample doctor` to compare and to time."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
-from gpusample_kernels.spec import Span, tree_size
+from ..functions.draws import AliasTable, multinomial
+from ..functions.permutation import Permutation
+from ..functions.priority import PrioritySampler
+from ..functions.shuffles import randperm
+from ..functions.slices import shuffle_slice
+from ..samplers.chunks import ChunkSampler
+from ..samplers.mixture import MixtureSampler
+from ..samplers.weighted import WeightedRandomSampler
 
-from ..orders.base import Kernels, Order
-from ..orders.chunks import ChunkOrder
-from ..orders.lanes import Lanes
-from ..orders.mixture.order import MixtureOrder
-from ..orders.mixture.sources import Sources
-from ..orders.permutation import SliceOrder, network
-from ..orders.weighted import AliasOrder, RaceOrder, RangeOrder
+SIZES, SHARES = [10**9, 10**6, 5 * 10**4], [5.0, 3.0, 2.0]
 
-SEED = 7
-SIZES, SHARES = [10**12, 1000, 1], [0.5, 0.3, 0.2]
+Job = Callable[[torch.Tensor], torch.Tensor]  # gives about one index for each of those weights, on their device
 
-Write = Callable[..., Any]  # write(out, first): a result's items from `first` on
+PEERS: dict[str, Job] = {
+    "torch.randperm": lambda w: torch.randperm(len(w), device=w.device),
+    "torch.randint": lambda w: torch.randint(SIZES[0], w.shape, device=w.device),
+    "torch.multinomial": lambda w: torch.multinomial(w, len(w), replacement=True),
+    "torch.multinomial without replacement": lambda w: torch.multinomial(w, len(w)),
+    "torch.multinomial of a 16th": lambda w: torch.multinomial(w, len(w) // 16 + 1, replacement=True),
+}
+SHUFFLE, UNIFORM, WEIGHTED, RACE, FEW = PEERS
 
 
 class Family(NamedTuple):
-    """Kernels that work together. known_answers.json has a section of the family's name."""
-
-    kernels: tuple[str, ...]  # its functions in gpusample_kernels
-    sample: Callable[[Kernels, torch.Tensor], Write]  # a typical job with one index for each weight, on their device
-    peer_name: str
-    peer: Callable[[torch.Tensor], object]  # the nearest that torch has to that job
+    kernels: str  # the names of its functions in gpusample_kernels
+    peer: str  # the nearest that torch has to its job
+    job: Job
 
 
-def _epoch_of(build: Callable[[Kernels, torch.Tensor, int], Order]) -> Callable[[Kernels, torch.Tensor], Write]:
-    def sample(kernels: Kernels, weights: torch.Tensor) -> Write:
-        order = build(kernels, weights, len(weights))
-        return lambda out, first: order.fill(kernels, out, SEED, Span(0, first, 1, order.length))
-
-    return sample
+def _numbers(w: torch.Tensor, each: int = 1) -> torch.Tensor:
+    return torch.arange(-(-len(w) // each), device=w.device)
 
 
-def _inverse(kernels: Kernels, weights: torch.Tensor) -> Write:
-    values, net = torch.arange(len(weights), device=weights.device), network(len(weights), SEED)
-    return lambda out, first: kernels.lookup(out, values[first : first + len(out)], net, 0, True)
+def _epoch(sampler: Callable[..., Any], w: torch.Tensor, *arguments: Any, **options: Any) -> torch.Tensor:
+    return sampler(*arguments, **options, seed=1, num_replicas=1).indices(device=w.device)
 
 
-def _rows(kernels: Kernels, weights: torch.Tensor) -> Write:
-    rows, net = torch.arange(len(weights), device=weights.device)[:, None], network(len(weights), SEED)
-    return lambda out, first: kernels.shuffle_rows(out[:, None], rows, net, first)
+def _ragged(w: torch.Tensor) -> torch.Tensor:
+    sizes = (len(w) // (_numbers(w, 16) + 1) ** 2).clamp(min=1)
+    return torch.cat([multinomial(w, 8, way, starts=len(w) - sizes, sizes=sizes, seed=1) for way in (False, True)])
 
 
-def _slices_of(drawn: torch.Tensor) -> Write:
-    return lambda out, first: out.copy_(drawn[first : first + len(out)])
-
-
-def _sized(kernels: Kernels, weights: torch.Tensor) -> Write:
-    sizes = torch.arange(len(weights) // 16 + 1, device=weights.device)
-    return _slices_of(kernels.sized_permutations(sizes, 16, len(sizes), SEED, 0)[0].view(-1))
-
-
-def _ragged(kernels: Kernels, weights: torch.Tensor) -> Write:
-    sizes = (len(weights) // torch.arange(1, len(weights) // 16 + 2, device=weights.device) ** 2).clamp(min=1)
-    halves = [kernels.ragged_draws(weights, len(weights) - sizes, sizes, 8, way, SEED, 0)[0] for way in (False, True)]
-    return _slices_of(torch.cat(halves).view(-1))
-
-
-def _exclusions(kernels: Kernels, weights: torch.Tensor) -> Write:
-    drawn, table = torch.arange(len(weights), device=weights.device)[:, None], kernels.alias_table(weights)[0]
-    return _slices_of(kernels.exclude(drawn, table, drawn.clone(), None, None, SEED, 0)[0][:, 0])
-
-
-def _priorities(kernels: Kernels, weights: torch.Tensor) -> Write:
-    size, drawn = len(weights), torch.arange(len(weights), device=weights.device)
-    tree, status = weights.new_zeros(size + tree_size(size), dtype=torch.float64), drawn.new_zeros(4)
-    kernels.update_priorities(tree, status, size, drawn, weights)
-    kernels.priority_draws(drawn, tree.new_empty(size), tree, status, size, SEED)
-    return _slices_of(drawn)
-
-
-def _with_replacement(weights: torch.Tensor) -> torch.Tensor:
-    return torch.multinomial(weights, len(weights), replacement=True)
-
-
-def _randperm(weights: torch.Tensor) -> torch.Tensor:
-    return torch.randperm(len(weights), device=weights.device)
+def _priorities(w: torch.Tensor) -> torch.Tensor:
+    (sampler := PrioritySampler(len(w), seed=1, device=w.device)).update(_numbers(w), w)
+    return sampler.sample(len(w))[0]
 
 
 FAMILIES = {
-    "permutation": Family(
-        ("block", "strided"),
-        _epoch_of(lambda kernels, weights, count: SliceOrder("", count, count, count)),
-        "torch.randperm",
-        _randperm,
-    ),
+    "permutation": Family("block strided", SHUFFLE, lambda w: randperm(len(w), seed=1, device=w.device)),
     "row_permutations": Family(
-        ("row_permutations",),
-        lambda kernels, weights: lambda out, first: kernels.row_permutations(out, network(1024, SEED), 0, first, 1024),
-        "torch.randperm",
-        _randperm,
+        "row_permutations", SHUFFLE, lambda w: randperm(1024, rows=len(w) // 1024 + 1, seed=1, device=w.device)
     ),
-    "sized": Family(("sized_permutations",), _sized, "torch.randperm", _randperm),
-    "lookup": Family(("lookup",), _inverse, "torch.randperm", _randperm),
-    "rows": Family(("shuffle_rows",), _rows, "torch.randperm", _randperm),
-    "alias": Family(
-        ("summarise", "alias_table", "alias_draws"),
-        _epoch_of(AliasOrder),
-        "torch.multinomial",
-        _with_replacement,
-    ),
-    "few_draws": Family(
-        ("few_draws",),
-        lambda kernels, weights: _slices_of(kernels.few_draws(weights, len(weights), SEED, 0)[0]),
-        "torch.multinomial",
-        _with_replacement,
-    ),
+    "sized": Family("sized_permutations", SHUFFLE, lambda w: randperm(_numbers(w, 16), count=16, seed=1)),
+    "lookup": Family("lookup", SHUFFLE, lambda w: Permutation(len(w)).inverse(_numbers(w))),
+    "rows": Family("shuffle_rows", SHUFFLE, lambda w: shuffle_slice(_numbers(w), seed=1)),
+    "alias": Family("summarise alias_table alias_draws", WEIGHTED, lambda w: AliasTable(w).sample(len(w), seed=1)),
+    "few_draws": Family("few_draws", FEW, lambda w: multinomial(w, len(w) // 16, True, seed=1)),
     "ranges": Family(
-        ("range_draws",),
-        _epoch_of(lambda kernels, weights, count: RangeOrder(SIZES, SHARES, count)),
-        "torch.randint",
-        lambda weights: torch.randint(SIZES[0], weights.shape, device=weights.device),
+        "range_draws", UNIFORM, lambda w: _epoch(WeightedRandomSampler.from_ranges, w, SIZES, SHARES, len(w))
     ),
-    "race": Family(
-        ("summarise", "race"),
-        _epoch_of(RaceOrder),
-        "torch.multinomial",
-        lambda weights: torch.multinomial(weights, len(weights)),
+    "race": Family("summarise race", RACE, lambda w: multinomial(w, len(w), seed=1)),
+    "mixture": Family("mixture", UNIFORM, lambda w: _epoch(MixtureSampler, w, SIZES, SHARES, num_samples=len(w))),
+    "windows": Family("windows", SHUFFLE, lambda w: _epoch(ChunkSampler.even, w, len(w), len(w) // 99 + 1, lanes=8)),
+    "row_draws": Family("row_draws", WEIGHTED, lambda w: multinomial(w[None], len(w), True, seed=1)),
+    "ragged": Family("ragged_draws", WEIGHTED, _ragged),
+    "exclusions": Family(
+        "exclude", WEIGHTED, lambda w: AliasTable(w).sample(len(w), exclude=_numbers(w)[:, None], seed=1)
     ),
-    "mixture": Family(
-        ("mixture",),
-        _epoch_of(lambda kernels, weights, count: MixtureOrder(Sources(SIZES, {}), SHARES, count)),
-        "torch.multinomial",
-        lambda weights: torch.multinomial(weights[:3], len(weights), replacement=True),
-    ),
-    "windows": Family(
-        ("windows",),
-        _epoch_of(
-            lambda kernels, weights, count: ChunkOrder(np.diff(np.arange(101) * count // 100), 8, Lanes.checked(8))
-        ),
-        "torch.randperm",
-        _randperm,
-    ),
-    "row_draws": Family(
-        ("row_draws",),
-        lambda kernels, weights: _slices_of(kernels.row_draws(weights[None], len(weights), True, SEED, SEED, 0)[0][0]),
-        "torch.multinomial",
-        _with_replacement,
-    ),
-    "ragged": Family(("ragged_draws",), _ragged, "torch.multinomial", _with_replacement),
-    "exclusions": Family(("alias_table", "exclude"), _exclusions, "torch.multinomial", _with_replacement),
-    "priorities": Family(
-        ("update_priorities", "priority_draws"),
-        _priorities,
-        "torch.multinomial",
-        _with_replacement,
-    ),
+    "priorities": Family("update_priorities priority_draws", WEIGHTED, _priorities),
 }

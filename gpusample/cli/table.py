@@ -60,7 +60,7 @@ def _named(text: str, name: str, delimiters: str) -> Header | None:
     found, start = [], "".join(itertools.islice(io.StringIO(text[: 2**24]), MOST_TITLES))
     for delimiter in delimiters:
         for row in (rows := _reader(start, delimiter, 0)):
-            if columns := [i for i, cell in enumerate(row) if cell.strip("# \t\xa0").casefold() == name.casefold()]:
+            if columns := [i for i, cell in enumerate(row) if cell.strip("# \xa0").casefold() == name.casefold()]:
                 if columns[1:]:
                     raise TableError(rows.line_num, f"has {name!r} twice: give --column a number")
                 found.append(Header(delimiter, rows.line_num, columns[0], len(row)))

@@ -17,7 +17,7 @@ from support import ROOT, no_sync
 
 
 def test_every_kernel_has_a_check_and_is_in_one_of_doctors_families():
-    assert {name for family in FAMILIES.values() for name in family.kernels} == set(cpu.__all__) == set(KERNELS)
+    assert {name for family in FAMILIES.values() for name in family.kernels.split()} == set(cpu.__all__) == set(KERNELS)
 
 
 @pytest.mark.parametrize("name", KERNELS)
