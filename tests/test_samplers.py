@@ -14,13 +14,18 @@ import torch
 
 import gpusample as gs
 from bench.quality import chi_square
+from gpusample.compute import engines
 from stacks import bound_of
 from support import SAMPLERS, SIGMAS, WEIGHTS, interleave, take
 
 
-@pytest.fixture(params=SAMPLERS)
-def make(request):
-    return lambda seed=1, **common: SAMPLERS[request.param](seed=seed, **common)
+@pytest.fixture(params=[*SAMPLERS, "shuffle in NumPy", "passes in NumPy", "subset in NumPy"])
+def make(request, monkeypatch):
+    kind, _, in_numpy = request.param.partition(" ")
+    if in_numpy:  # as in a new process
+        monkeypatch.setattr("gpusample.compute.engines._compiled", lambda: engines._PLAIN)
+        monkeypatch.setattr("gpusample_kernels.plain.indices_left", 10**12)
+    return lambda seed=1, **common: SAMPLERS[kind](seed=seed, **common)
 
 
 def epochs(sampler, count):
@@ -169,17 +174,14 @@ def test_threads_may_use_separate_samplers(make):
     assert found == [take(make(seed, endless=True), 3000) for seed in range(8)]
 
 
-def test_a_class_written_for_torchs_base_is_a_plain_sampler_that_trainers_will_shard():
-    class Mine(gs.Sampler[int]):
-        def __init__(self):
-            super().__init__()
-            self.epoch, self.shuffle = 3, True
+def test_a_keyword_that_no_sampler_takes_is_refused():
+    with pytest.raises(TypeError, match="unexpected keyword argument 'dataset'"):
+        gs.WeightedRandomSampler([1], dataset=[0])
 
-        def __iter__(self):
-            return iter([self.epoch, 1])
 
-    assert not isinstance(Mine(), torch.utils.data.DistributedSampler)
-    assert torch.cat(list(torch.utils.data.DataLoader(range(5), sampler=Mine()))).tolist() == [3, 1]
+def test_the_base_class_is_not_for_an_order_of_your_own():
+    with pytest.raises(TypeError, match="derive from torch.utils.data.Sampler"):
+        type("Mine", (gs.Sampler,), {})
     with pytest.raises(TypeError, match="CustomSampler"):
         gs.Sampler(range(5))
 

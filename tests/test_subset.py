@@ -23,7 +23,7 @@ def test_the_same_values_have_the_same_state_whatever_holds_them(values):
     samplers = [gs.SubsetRandomSampler(form, seed=1) for form in [*forms, list(forms[-1])]]
     assert len({(str(sampler.state_dict()), tuple(sampler)) for sampler in samplers}) == 1
     with pytest.raises(ValueError, match="indices is"):
-        gs.SubsetRandomSampler([3, 2, 9]).load_state_dict(samplers[0].state_dict())
+        samplers[0].load_state_dict(gs.SubsetRandomSampler([3, 2, 9, *values]).state_dict())
 
 
 def test_indices_reads_as_in_torch_and_is_still_the_method():

@@ -39,6 +39,7 @@ class SliceOrder(KernelOrder):
         self.description, self.length, self.dataset_size = description, length, dataset_size
         self.bound = modulus or outer or max(0, start + step * (size - 1) + 1)
         self.random = bool(outer or inner)
+        self.is_one_shuffle = length == size == outer and not (inner or modulus or start) and step == 1
         self._outer, self._inner = outer, inner
         self._cut = Slice(size, -(-length // max(size, 1)), start, step, modulus)
 

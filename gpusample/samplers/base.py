@@ -1,10 +1,11 @@
 """What every sampler offers its users."""
 
 import copy
+import inspect
 import re
 import textwrap
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Self, TypeVar
 
 import torch
@@ -26,6 +27,8 @@ from .iteration import Iterated
 
 Documented = TypeVar("Documented", bound=Callable[..., Any])
 
+_OWN_ORDER = "for an order of your own, derive from torch.utils.data.Sampler, and wrap it in gpusample.CustomSampler"
+
 _COMMON = """\
 seed: An integer from 0 to 2^64 - 1. On several ranks a random sampler needs this or `generator`.
 generator: Gives the seed, once. With neither, torch's global generator does.
@@ -39,28 +42,36 @@ epoch_size: Cut that endless sequence into epochs of this many samples (or batch
 device: Where to compute. "auto" uses the GPU that the process already uses, and never starts CUDA. Tensors land
     on a device that is named, and otherwise on the CPU.
 block_size: The most indices to compute at once."""
-_COMMON_NAMES = re.findall(r"^\w+", _COMMON, re.MULTILINE)
+_DEFAULTS = dict.fromkeys(re.findall(r"^\w+", _COMMON, re.MULTILINE)) | {"device": "auto", "pad": True}
+_DEFAULTS |= {"drop_last": False, "endless": False}
 
 
 def with_common_arguments(documented: Documented) -> Documented:
-    """Replaces the line "(common)" of a docstring, so that `help` describes every argument in one place."""
+    """Spells out `**common` in a signature, and the line "(common)" in a docstring, for `help` and for tools."""
     before, found, after = (documented.__doc__ or "").partition("(common)")
     if found:
         own = re.search(r"^ *drop_last: ", before, re.MULTILINE)
         common = re.sub(r"drop_last: .*\n", "", _COMMON) if own else _COMMON
         documented.__doc__ = before + textwrap.indent(common, before.rpartition("\n")[2]).lstrip() + after
+    function: Any = vars(documented).get("__init__", documented)
+    *named, _ = (signature := inspect.signature(function)).parameters.values()
+    others = ((name, value) for name, value in _DEFAULTS.items() if name not in signature.parameters)
+    named += (inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=value) for name, value in others)
+    function.__signature__ = signature.replace(parameters=named)
     return documented
 
 
-def schedule_from(order: Order, arguments: dict[str, Any], **others: Any) -> Schedule:
-    """`arguments` are a constructor's `locals()`, of which it takes the common ones."""
-    common = common_arguments(arguments)
-    ranks = Ranks(common.pop("rank"), common.pop("num_replicas"), common.pop("group"))
-    return Schedule(order, ranks, **common | others)
+def schedule_from(order: Order, common: Mapping[str, Any], **others: Any) -> Schedule:
+    """`common` is a constructor's further keywords."""
+    if unknown := common.keys() - _DEFAULTS.keys():
+        raise TypeError(f"this gpusample sampler got an unexpected keyword argument {min(unknown)!r}")
+    arguments = {**common, **others}
+    ranks = Ranks(*(arguments.pop(name, None) for name in ("rank", "num_replicas", "group")))
+    return Schedule(order, ranks, **arguments)
 
 
-def common_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
-    return {name: arguments[name] for name in _COMMON_NAMES}
+def is_stream(common: Mapping[str, Any]) -> bool:
+    return bool(common.get("endless") or common.get("epoch_size"))
 
 
 def _flag(name: str, doc: str) -> Setting:
@@ -69,17 +80,6 @@ def _flag(name: str, doc: str) -> Setting:
         lambda self, value: setattr(self._schedule, name, checks.flag(name, value)),
         doc,
     )
-
-
-class _Layout:
-    """Python only exchanges a class's bases for others whose instances are laid out alike."""
-
-
-class _Plain(_Layout, torch.utils.data.Sampler[Any]):
-    """What a user's own sampler class derives from, when it names `Sampler` as its base."""
-
-    def __init__(self, data_source: Any = None) -> None:
-        """Older releases of torch took that argument, and ignored it."""
 
 
 class Resumable(Iterated):
@@ -128,8 +128,7 @@ class Sampler(Resumable, torch.utils.data.DistributedSampler[int]):
     An epoch is one sequence for all ranks, and rank r of W reads every W-th position of it from r on. This derives
     from torch's `DistributedSampler` so that trainers know not to shard it again.
 
-    A class of your own that derives directly from this one becomes a plain torch `Sampler`, since its own `__iter__`
-    neither shards nor resumes. `CustomSampler` gives it both.
+    For an order of your own, derive from torch's `Sampler`, and let `CustomSampler` shard and resume it.
 
     Args:
         schedule: What gpusample's own samplers build from their arguments.
@@ -167,12 +166,12 @@ class Sampler(Resumable, torch.utils.data.DistributedSampler[int]):
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
-        if Sampler in cls.__bases__ and not cls.__module__.startswith("gpusample."):
-            cls.__bases__ = tuple(_Plain if base is Sampler else base for base in cls.__bases__)
+        if Sampler in cls.__bases__ and not cls.__module__.startswith("gpusample."):  # trainers would not shard it
+            raise TypeError(_OWN_ORDER)
 
     def __init__(self, schedule: Schedule) -> None:
         if not isinstance(schedule, Schedule):
-            raise TypeError("gpusample.Sampler is only a base: for an order of your own, use gpusample.CustomSampler")
+            raise TypeError(_OWN_ORDER)
         self.__dict__["shuffle"] = schedule.order.random
         Resumable.__init__(self, schedule)
 

@@ -4,15 +4,13 @@ from collections.abc import Sized
 from typing import Any, Self
 
 import numpy as np
-import torch
 
 from ..basics import checks
-from ..devices.choice import Device
 from ..functions.split import stable_part
 from ..orders.chunks import MOST_CHUNKS, ChunkOrder
 from ..orders.lanes import Lanes
 from .attributes import argument
-from .base import Sampler, common_arguments, schedule_from, with_common_arguments
+from .base import Sampler, is_stream, schedule_from, with_common_arguments
 
 
 @with_common_arguments
@@ -46,23 +44,13 @@ class ChunkSampler(Sampler):
         lanes: int = 1,
         workers: int = 1,
         global_batch_size: int | None = None,
-        seed: int | None = None,
-        generator: torch.Generator | None = None,
-        rank: int | None = None,
-        num_replicas: int | None = None,
-        group: Any = None,
-        drop_last: bool = False,
-        pad: bool = True,
-        endless: bool = False,
-        epoch_size: int | None = None,
-        device: Device | None = "auto",
-        block_size: int | None = None,
+        **common: Any,
     ) -> None:
         window, layout = checks.integer("window", window, 1), Lanes.checked(lanes, workers, global_batch_size)
         self.workers, self.global_batch_size = workers, global_batch_size
         sizes = sizes.chunk_sizes(sizes.dataset) if stable_part(sizes) else sizes
-        self._chunks = ChunkOrder(checks.size_array(sizes, MOST_CHUNKS, 0), window, layout, bool(endless or epoch_size))
-        super().__init__(schedule_from(self._chunks, locals()))
+        self._chunks = ChunkOrder(checks.size_array(sizes, MOST_CHUNKS, 0), window, layout, is_stream(common))
+        super().__init__(schedule_from(self._chunks, common))
 
     @classmethod
     @with_common_arguments
@@ -75,17 +63,7 @@ class ChunkSampler(Sampler):
         lanes: int = 1,
         workers: int = 1,
         global_batch_size: int | None = None,
-        seed: int | None = None,
-        generator: torch.Generator | None = None,
-        rank: int | None = None,
-        num_replicas: int | None = None,
-        group: Any = None,
-        drop_last: bool = False,
-        pad: bool = True,
-        endless: bool = False,
-        epoch_size: int | None = None,
-        device: Device | None = "auto",
-        block_size: int | None = None,
+        **common: Any,
     ) -> Self:
         """For chunks of one size, but for a shorter last one.
 
@@ -110,6 +88,6 @@ class ChunkSampler(Sampler):
         sizes = np.minimum(each, size - each * np.arange(count))
         sizes = data_source.chunk_sizes(sizes) if part else sizes  # type: ignore[union-attr]
         layout: dict[str, Any] = {"lanes": lanes, "workers": workers, "global_batch_size": global_batch_size}
-        sampler = cls(sizes, window=window, **layout, **common_arguments(locals()))
+        sampler = cls(sizes, window=window, **layout, **common)
         sampler._schedule.dataset = data_source
         return sampler

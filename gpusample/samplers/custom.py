@@ -2,10 +2,7 @@
 
 from typing import Any
 
-import torch
-
 from ..basics import relay, seeds
-from ..devices.choice import Device
 from ..orders.custom import CustomOrder, is_fixed, layers
 from ..reading.state import OtherSequence, State
 from .attributes import Ignored, argument
@@ -33,26 +30,12 @@ class CustomSampler(Sampler):
 
     source, batch_size = argument("source"), Ignored("Its source decides the batches")
 
-    def __init__(
-        self,
-        source: Any,
-        *,
-        seed: int | None = None,
-        generator: torch.Generator | None = None,
-        rank: int | None = None,
-        num_replicas: int | None = None,
-        group: Any = None,
-        drop_last: bool = False,
-        pad: bool = True,
-        endless: bool = False,
-        epoch_size: int | None = None,
-        device: Device | None = "auto",
-        block_size: int | None = None,
-    ) -> None:
+    def __init__(self, source: Any, **common: Any) -> None:
+        seed, generator = common.get("seed"), common.get("generator")
         given = seeds.check(seed, generator) is not None or generator is not None
         seed = seeds.resolve(seed, generator) if given or not is_fixed(source) else 0
         self.source, self._custom = source, CustomOrder(source, seed)
-        schedule = schedule_from(self._custom, locals(), seed=seed if given else None, generator=None)
+        schedule = schedule_from(self._custom, common, seed=seed if given else None, generator=None)
         schedule.seed = seed
         super().__init__(schedule)
         for layer in layers(source):

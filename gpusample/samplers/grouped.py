@@ -4,16 +4,15 @@ from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
-import torch
 
 from ..basics import callers, checks, tracers
 from ..basics.text import aligned
 from ..compute.dispatch import lookup
-from ..devices.choice import CPU, Device
+from ..devices.choice import CPU
 from ..orders import buckets
 from ..orders.grouped import GroupedOrder
 from .attributes import argument
-from .base import Sampler, common_arguments, schedule_from, with_common_arguments
+from .base import Sampler, schedule_from, with_common_arguments
 
 
 @with_common_arguments
@@ -41,26 +40,11 @@ class GroupedBatchSampler(Sampler):
     drop_last = argument("drop_last", lambda self: self._schedule.drop_last)
 
     def __init__(
-        self,
-        groups: Any,
-        batch_size: int,
-        drop_last: bool = False,
-        *,
-        together: int = 1,
-        seed: int | None = None,
-        generator: torch.Generator | None = None,
-        rank: int | None = None,
-        num_replicas: int | None = None,
-        group: Any = None,
-        pad: bool = True,
-        endless: bool = False,
-        epoch_size: int | None = None,
-        device: Device | None = "auto",
-        block_size: int | None = None,
+        self, groups: Any, batch_size: int, drop_last: bool = False, *, together: int = 1, **common: Any
     ) -> None:
         self._size = checks.integer("batch_size", batch_size, 1, buckets.MOST_ITEMS)
         self.max_tokens = None
-        self._build(buckets.by_group(groups, self._size), together, common_arguments(locals()))
+        self._build(buckets.by_group(groups, self._size), together, common | {"drop_last": drop_last})
 
     @classmethod
     @with_common_arguments
@@ -71,17 +55,7 @@ class GroupedBatchSampler(Sampler):
         *,
         max_tokens: float | None = None,
         together: int = 1,
-        seed: int | None = None,
-        generator: torch.Generator | None = None,
-        rank: int | None = None,
-        num_replicas: int | None = None,
-        group: Any = None,
-        drop_last: bool = False,
-        pad: bool = True,
-        endless: bool = False,
-        epoch_size: int | None = None,
-        device: Device | None = "auto",
-        block_size: int | None = None,
+        **common: Any,
     ) -> Self:
         """Batches of items of like lengths, which need little padding. Give either limit, or both.
 
@@ -111,12 +85,12 @@ class GroupedBatchSampler(Sampler):
         self = cls.__new__(cls)
         self._size = None if batch_size is None else checks.integer("batch_size", batch_size, 1, buckets.MOST_ITEMS)
         self.max_tokens = max_tokens
-        self._build(buckets.by_length(lengths, self._size, max_tokens), together, common_arguments(locals()))
+        self._build(buckets.by_length(lengths, self._size, max_tokens), together, common)
         return self
 
     def _build(self, sorted_: buckets.Buckets, together: int, common: dict[str, Any]) -> None:
         self.together, fixed = checks.integer("together", together, 1), self.max_tokens is None
-        whole = checks.flag("drop_last", common["drop_last"]) and fixed
+        whole = checks.flag("drop_last", common.get("drop_last", False)) and fixed
         self._grouped = order = GroupedOrder(sorted_, whole, self.together, fixed)
         if len(lost := np.flatnonzero(order.counts == 0)):
             callers.warn(

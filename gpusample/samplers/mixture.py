@@ -10,7 +10,7 @@ import torch
 from ..basics import arrays, callers, checks, tracers
 from ..basics.text import aligned
 from ..compute.dispatch import lookup
-from ..devices.choice import CPU, Device
+from ..devices.choice import CPU
 from ..diagnostics.loops import watch_of
 from ..orders.lanes import Lanes
 from ..orders.mixture.order import MixtureOrder
@@ -18,7 +18,7 @@ from ..orders.mixture.sources import Sources, labels_of
 from ..orders.weights import powers, source_weights
 from ..reading.state import State
 from .attributes import Fixed, Ignored
-from .base import Sampler, schedule_from, with_common_arguments
+from .base import Sampler, is_stream, schedule_from, with_common_arguments
 from .sources import read_sources, uncut
 
 
@@ -90,17 +90,7 @@ class MixtureSampler(Sampler):
         lanes: int = 1,
         workers: int = 1,
         global_batch_size: int | None = None,
-        seed: int | None = None,
-        generator: torch.Generator | None = None,
-        rank: int | None = None,
-        num_replicas: int | None = None,
-        group: Any = None,
-        drop_last: bool = False,
-        pad: bool = True,
-        endless: bool = False,
-        epoch_size: int | None = None,
-        device: Device | None = "auto",
-        block_size: int | None = None,
+        **common: Any,
     ) -> None:
         layout, named = Lanes.checked(lanes, workers, global_batch_size), isinstance(sizes, Mapping)
         counts, nested, refreshers = read_sources(list(sizes.values()) if named else sizes, layout.total)
@@ -108,14 +98,14 @@ class MixtureSampler(Sampler):
         length = None if num_samples is None else checks.integer("num_samples", num_samples)
         shares = _shares(sources, weights, alpha)
         order = MixtureOrder(sources, shares, length, stages, layout if layout.total > 1 else None)
-        order.takes_saved_length = length is None and bool(endless or epoch_size)
-        for late in () if endless or epoch_size else order.planned:
+        order.takes_saved_length = length is None and is_stream(common)
+        for late in () if is_stream(common) else order.planned:
             if late.position < order.length <= late.start:
                 callers.warn(
                     f"stages[{late.position}] of this gpusample mixture gets no samples in the first epoch, since the "
                     f"next stretch begins at {late.start}. Give it position {order.stretch_start(late.position)}"
                 )
-        if order.lanes and weights is alpha is num_samples is None and not (endless or epoch_size):
+        if order.lanes and weights is alpha is num_samples is None and not is_stream(common):
             raise ValueError(
                 "an epoch of a mixture with lanes cannot be every item once: its end falls inside each lane's shuffle, "
                 "so some items would come twice and others only later. For every item once, use one ChunkSampler of "
@@ -125,7 +115,7 @@ class MixtureSampler(Sampler):
         own |= {"workers": workers, "global_batch_size": global_batch_size, "names": tuple(sizes) if named else None}
         vars(self).update(own | vars(self))  # a subclass may have its own
         self._check_stages = functools.partial(_not_edited, own["stages"], _contents(stages))
-        super().__init__(schedule_from(order, locals()))
+        super().__init__(schedule_from(order, common))
         self._schedule.refreshers += [*refreshers, self._check_stages]
 
     @property

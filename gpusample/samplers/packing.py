@@ -2,11 +2,8 @@
 
 from typing import Any
 
-import torch
-
 from ..basics import checks
 from ..compute.dispatch import lookup_on_cpu
-from ..devices.choice import Device
 from ..orders import buckets
 from ..orders.composed import Rearranged
 from ..orders.packing.base import Lengths, Sequences
@@ -52,17 +49,7 @@ class PackingSampler(Sampler):
         overlap: int = 0,
         shuffle: bool = True,
         truncate: bool = False,
-        seed: int | None = None,
-        generator: torch.Generator | None = None,
-        rank: int | None = None,
-        num_replicas: int | None = None,
-        group: Any = None,
-        drop_last: bool = False,
-        pad: bool = True,
-        endless: bool = False,
-        epoch_size: int | None = None,
-        device: Device | None = "auto",
-        block_size: int | None = None,
+        **common: Any,
     ) -> None:
         self.whole, self.overlap = checks.flag("whole", whole), checks.integer("overlap", overlap)
         size = checks.integer("sequence_length", sequence_length, 1, MOST_TOKENS if whole else checks.MAX_ITEMS)
@@ -82,7 +69,7 @@ class PackingSampler(Sampler):
         )
         count = self._sequences.length
         order = Rearranged(self._sequences, SliceOrder("", count, count, count)) if shuffle else self._sequences
-        super().__init__(schedule_from(order, locals()))
+        super().__init__(schedule_from(order, common))
 
     def summary(self) -> str:
         """Describe the first pass through the documents, for all ranks together.

@@ -12,6 +12,7 @@ from ..orders.chunks import ChunkOrder
 from ..orders.composed import Batched, Recut
 from ..orders.lanes import Lanes
 from ..orders.mixture.sources import Nested
+from ..orders.permutation import SliceOrder
 from ..reading.ranks import WHOLE
 from ..reading.schedule import Schedule, sampler_of, schedule_of
 from .base import Sampler
@@ -51,6 +52,12 @@ def _order_of(source: Any) -> Order | None:
     return Batched(order, checks.integer("batch_size", source.batch_size, 1), source.drop_last)
 
 
+def _kind(order: Order | None) -> str:
+    return (
+        order.yields + f" of {order.sequence_length} tokens" * bool(order.sequence_length) if order else "only a size"
+    )
+
+
 def read_sources(given: Any, lanes: int) -> tuple[list[int], dict[int, Nested], list[Any]]:
     """The sources' sizes, the orders of those that have their own, and what watches those for changes."""
     samplers = torch.utils.data.Sampler, torch.utils.data.DataLoader
@@ -65,7 +72,7 @@ def read_sources(given: Any, lanes: int) -> tuple[list[int], dict[int, Nested], 
     sizes, nested, refreshers = list(given), {}, []
     orders = {i: _order_of(one) for i, one in enumerate(given) if type(one) is not int and isinstance(one, samplers)}
     if any(order and order.numbered for order in orders.values()):
-        kinds = [order.yields if (order := orders.get(i)) else "only a size" for i in range(len(given))]
+        kinds = [_kind(orders.get(i)) for i in range(len(given))]
         if other := next((i for i, kind in enumerate(kinds) if kind != kinds[0]), 0):
             raise TypeError(
                 f"sizes[0] gives {kinds[0]}, but sizes[{other}] gives {kinds[other]}. A mixture's sources must all "
@@ -86,8 +93,8 @@ def read_sources(given: Any, lanes: int) -> tuple[list[int], dict[int, Nested], 
                 f"the sampler in sizes[{i}] is not at its start, and a mixture would read it from there again: give a "
                 "new one. To add sources to a run, it must be a MixtureSampler from the first step, if only of one"
             )
-        sizes[i] = size = order.dataset_size
-        if order.description == f"shuffle size={size} num_samples={size}":  # the same as giving its size
+        sizes[i] = order.dataset_size
+        if isinstance(order, SliceOrder) and order.is_one_shuffle:  # the same as giving its size
             continue
         if lanes > 1 and isinstance(order, ChunkOrder):
             order = ChunkOrder(order.sizes, order.window, Lanes.checked(lanes))

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-from ..devices.choice import Device
 from ..functions.split import PartIndices, safe_sizes
 from ..functions.stable import StablePart
 from ..orders.composed import Rearranged
@@ -53,22 +52,7 @@ class SubsetRandomSampler(Sampler):
         lambda self: _Indices(self._given, super().indices),
     )
 
-    def __init__(
-        self,
-        indices: Any,
-        generator: torch.Generator | None = None,
-        *,
-        seed: int | None = None,
-        rank: int | None = None,
-        num_replicas: int | None = None,
-        group: Any = None,
-        drop_last: bool = False,
-        pad: bool = True,
-        endless: bool = False,
-        epoch_size: int | None = None,
-        device: Device | None = "auto",
-        block_size: int | None = None,
-    ) -> None:
+    def __init__(self, indices: Any, generator: torch.Generator | None = None, **common: Any) -> None:
         self._given = indices = indices._given if isinstance(indices, _Indices) else indices
         if isinstance(indices, PartIndices) and isinstance(indices.permutation, StablePart):
             source: Any = ComputedIndices(indices.take, len(indices), indices.permutation.n, repr(indices))
@@ -77,5 +61,5 @@ class SubsetRandomSampler(Sampler):
         else:
             source = given_indices(self._given)
         order = Rearranged(source, SliceOrder("", source.length, source.length, source.length))
-        super().__init__(schedule_from(order, locals()))
+        super().__init__(schedule_from(order, common, generator=generator))
         self._schedule.safe_sizes = safe_sizes(indices)

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from ..basics import checks
-from ..devices.choice import Device
 from ..orders.base import Order
 from ..orders.permutation import SliceOrder
 from ..orders.weighted import RangeOrder
@@ -65,16 +64,7 @@ class RandomSampler(Sampler):
         generator: torch.Generator | None = None,
         *,
         shuffle: bool = True,
-        seed: int | None = None,
-        rank: int | None = None,
-        num_replicas: int | None = None,
-        group: Any = None,
-        drop_last: bool = False,
-        pad: bool = True,
-        endless: bool = False,
-        epoch_size: int | None = None,
-        device: Device | None = "auto",
-        block_size: int | None = None,
+        **common: Any,
     ) -> None:
         size = checks.size_of("data_source", data_source)
         length = None if num_samples is None else checks.integer("num_samples", num_samples)
@@ -82,7 +72,7 @@ class RandomSampler(Sampler):
         order = functools.partial(
             _order, length=length, shuffle=checks.flag("shuffle", shuffle), replacement=self.replacement
         )
-        super().__init__(schedule_from(order(size), locals(), dataset=data_source, resized=order))
+        super().__init__(schedule_from(order(size), common, generator=generator, dataset=data_source, resized=order))
 
 
 @with_common_arguments
@@ -100,24 +90,9 @@ class SequentialSampler(Sampler):
 
     data_source, dataset = _dataset(), _dataset()
 
-    def __init__(
-        self,
-        data_source: Sized | int,
-        *,
-        seed: int | None = None,
-        generator: torch.Generator | None = None,
-        rank: int | None = None,
-        num_replicas: int | None = None,
-        group: Any = None,
-        drop_last: bool = False,
-        pad: bool = True,
-        endless: bool = False,
-        epoch_size: int | None = None,
-        device: Device | None = "auto",
-        block_size: int | None = None,
-    ) -> None:
+    def __init__(self, data_source: Sized | int, **common: Any) -> None:
         size = checks.size_of("data_source", data_source)
-        super().__init__(schedule_from(_order(size), locals(), dataset=data_source, resized=_order))
+        super().__init__(schedule_from(_order(size), common, dataset=data_source, resized=_order))
 
 
 @with_common_arguments
@@ -144,17 +119,10 @@ class DistributedSampler(Sampler):
         shuffle: bool = True,
         seed: int | None = None,
         drop_last: bool = False,
-        *,
-        generator: torch.Generator | None = None,
-        group: Any = None,
-        pad: bool = True,
-        endless: bool = False,
-        epoch_size: int | None = None,
-        device: Device | None = "auto",
-        block_size: int | None = None,
+        **common: Any,
     ) -> None:
         size = checks.size_of("dataset", dataset)
-        if seed is None and generator is None:
-            seed = 0
+        seed = 0 if seed is None and common.get("generator") is None else seed
+        common |= {"num_replicas": num_replicas, "rank": rank, "seed": seed, "drop_last": drop_last}
         order = functools.partial(_order, shuffle=checks.flag("shuffle", shuffle))
-        super().__init__(schedule_from(order(size), locals(), dataset=dataset, resized=order))
+        super().__init__(schedule_from(order(size), common, dataset=dataset, resized=order))

@@ -9,12 +9,12 @@ from ..basics import checks
 from ..basics.labels import classes_of
 from ..compute.weights import weighted_order
 from ..devices import choice
-from ..devices.choice import ON_CPU, Device
+from ..devices.choice import ON_CPU
 from ..orders.base import Order
 from ..orders.weighted import RangeOrder
 from ..orders.weights import as_weights, powers, source_weights
 from .attributes import Fixed
-from .base import Sampler, common_arguments, schedule_from, with_common_arguments
+from .base import Sampler, schedule_from, with_common_arguments
 
 
 @with_common_arguments
@@ -42,22 +42,12 @@ class WeightedRandomSampler(Sampler):
         num_samples: int | None = None,
         replacement: bool = True,
         generator: torch.Generator | None = None,
-        *,
-        seed: int | None = None,
-        rank: int | None = None,
-        num_replicas: int | None = None,
-        group: Any = None,
-        drop_last: bool = False,
-        pad: bool = True,
-        endless: bool = False,
-        epoch_size: int | None = None,
-        device: Device | None = "auto",
-        block_size: int | None = None,
+        **common: Any,
     ) -> None:
         self.replacement = checks.flag("replacement", replacement)
         self._requested = None if num_samples is None else checks.integer("num_samples", num_samples)
         order = self._order_for(weights)
-        super().__init__(schedule_from(order, locals()))
+        super().__init__(schedule_from(order, common, generator=generator))
 
     def _order_for(self, weights: Any) -> Order:
         if self._sizes is not None:
@@ -69,23 +59,7 @@ class WeightedRandomSampler(Sampler):
     @classmethod
     @with_common_arguments
     def balanced(
-        cls,
-        labels: Any,
-        alpha: float = 0.0,
-        num_samples: int | None = None,
-        replacement: bool = True,
-        *,
-        seed: int | None = None,
-        generator: torch.Generator | None = None,
-        rank: int | None = None,
-        num_replicas: int | None = None,
-        group: Any = None,
-        drop_last: bool = False,
-        pad: bool = True,
-        endless: bool = False,
-        epoch_size: int | None = None,
-        device: Device | None = "auto",
-        block_size: int | None = None,
+        cls, labels: Any, alpha: float = 0.0, num_samples: int | None = None, replacement: bool = True, **common: Any
     ) -> Self:
         """Draw classes equally often, however rare they are.
 
@@ -104,6 +78,7 @@ class WeightedRandomSampler(Sampler):
             >>> 450 < list(sampler).count(999) < 550
             True
         """
+        checks.refuse_longer("labels", labels, checks.MAX_WEIGHTS)
         classes, counts = classes_of("labels", labels)
         each = torch.from_numpy(powers(counts, checks.real("alpha", alpha) - 1))
         if not replacement and num_samples is None and alpha != 1 and np.ptp(counts):
@@ -112,28 +87,12 @@ class WeightedRandomSampler(Sampler):
                 f"Pass replacement=True, or a num_samples such as {counts.min()}"
             )
         weights = each.to(classes.device)[classes] if isinstance(classes, torch.Tensor) else each.numpy()[classes]
-        return cls(weights, num_samples, replacement, **common_arguments(locals()))
+        return cls(weights, num_samples, replacement, **common)
 
     @classmethod
     @with_common_arguments
     def from_ranges(
-        cls,
-        sizes: Any,
-        weights: Any,
-        num_samples: int | None = None,
-        replacement: bool = True,
-        *,
-        seed: int | None = None,
-        generator: torch.Generator | None = None,
-        rank: int | None = None,
-        num_replicas: int | None = None,
-        group: Any = None,
-        drop_last: bool = False,
-        pad: bool = True,
-        endless: bool = False,
-        epoch_size: int | None = None,
-        device: Device | None = "auto",
-        block_size: int | None = None,
+        cls, sizes: Any, weights: Any, num_samples: int | None = None, replacement: bool = True, **common: Any
     ) -> Self:
         """Draw from ranges of items that share a weight. Memory follows the number of ranges, not of items.
 
@@ -156,7 +115,7 @@ class WeightedRandomSampler(Sampler):
             raise ValueError("from_ranges needs replacement=True: for exact passes over sources, use MixtureSampler")
         self = cls.__new__(cls)
         self._sizes = checks.sizes_of(sizes)
-        WeightedRandomSampler.__init__(self, weights, num_samples, **common_arguments(locals()))
+        WeightedRandomSampler.__init__(self, weights, num_samples, **common)
         return self
 
     def set_weights(self, weights: Any) -> None:

@@ -63,9 +63,9 @@ def test_the_seed_and_drop_last_take_effect(kind):
     assert list(sampler) == list(SAMPLERS[kind](seed=2, rank=3, num_replicas=4, drop_last=True))
 
 
-def test_a_dataset_of_another_size_is_refused_at_the_next_iteration():
+def test_a_smaller_dataset_is_refused_at_the_next_iteration():
     sampler = gs.RandomSampler(range(5))
-    sampler.data_source = range(6)
+    sampler.data_source = range(4)
     with pytest.raises(ValueError, match="make a new sampler"):
         list(sampler)
 
