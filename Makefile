@@ -25,7 +25,7 @@ release-check: .venv/.test test-older test-floors
 test-older:
 	$(PYTHON) -m venv .venv/older
 	.venv/older/bin/pip install -q torch==2.13.0
-	.venv/older/bin/pip install -q torch==2.13.0 numba datasets pytest pytest-timeout $(OLDEST_TRAINERS)
+	.venv/older/bin/pip install -q torch==2.13.0 -e . datasets pytest pytest-timeout $(OLDEST_TRAINERS)
 	.venv/older/bin/python -m pytest -q tests/test_lightning.py tests/test_transformers.py tests/test_versions.py tests/test_packed_trainers.py
 	.venv/older/bin/python -m pytest -q tests/test_trainers.py -k "killed_twice and (lightning or accelerate)" -m "not release"
 	set -e; for version in $(OLDER_TRANSFORMERS); do \

@@ -1,15 +1,15 @@
 """A GPU-resident index sampler for PyTorch. Without a GPU, a tuned CPU path gives the same indices."""
 
+import ast
 import importlib
-import re
 from pathlib import Path
 from typing import Any
 
 __version__ = "0.1.0"
 
 # __init__.pyi lists the public names. They load on first use, so that `gpusample --help` does not wait for torch.
-_STUB = Path(__file__).with_suffix(".pyi").read_text(encoding="utf-8")
-_HOMES = {name: home for home, name in re.findall(r"from (\S+) import (\w+)", _STUB)}
+_STUB = ast.parse(Path(__file__).with_suffix(".pyi").read_bytes())
+_HOMES = {line.names[0].name: f".{line.module}" for line in _STUB.body if isinstance(line, ast.ImportFrom)}
 __all__ = sorted(_HOMES)
 
 

@@ -102,6 +102,8 @@ def test_a_table_can_be_copied_and_follows_a_generator():
         ("counter must be at least 0", lambda: gs.randperm(5, counter=torch.tensor(-1))),
         ("counter must be an integer", lambda: gs.multinomial([1], 1, counter=0.0)),
         ("counter must be at most", lambda: gs.randperm(5, rows=2, counter=2**32)),
+        ("counter must be at most", lambda: gs.randperm([5], count=2, counter=2**32)),
+        ("counter must be at most", lambda: gs.multinomial([1], 1, starts=[0], sizes=[1], counter=2**32)),
         ("counter must be at most", lambda: gs.multinomial([[1]], 1, counter=2**32)),
         ("int64 tensor with no dimensions", lambda: gs.randperm(5, counter=torch.tensor([1]))),
         ("int64 tensor with no dimensions", lambda: gs.AliasTable([1]).sample(1, counter=torch.tensor(1).int())),

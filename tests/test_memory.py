@@ -110,7 +110,11 @@ def test_kernels_stay_in_bounds_when_the_weights_are_not_those_that_were_counted
     before, after = (torch.tensor(w, dtype=torch.float64, device=device) for w in BEFORE_AND_AFTER[change])
     summary = kernels.summarise(before)
     indices, verdict = kernels.race(after, 70, 1, 0, summary=summary)
-    assert not verdict or (len(set(indices.tolist())) == 70 and indices.min() >= 0 and indices.max() < N)
+    possible = bool(after.isfinite().all()) and int(after.count_nonzero()) >= 70
+    if verdict:
+        assert possible and len(set(indices.tolist())) == 70 and after[indices].min() > 0
+    else:  # the CPU may also refuse weights that are good, but not those of the summary
+        assert not possible or device.type == "cpu"
 
 
 def test_a_race_writes_no_more_than_was_counted():
@@ -133,3 +137,23 @@ def test_the_pairing_of_an_alias_table_stays_in_its_queue_whatever_the_sums(seed
         return int((surplus >> 32).max())
 
     assert in_fork(pair) < N
+
+
+@pytest.mark.parametrize("count", [100, 3000, 90_000])
+def test_a_result_holds_no_scratch_memory(count):
+    drawn = gs.multinomial(torch.rand(10**5), count, seed=1)
+    assert drawn.untyped_storage().nbytes() <= 2 * drawn.nbytes
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda n: gs.WeightedRandomSampler.balanced(np.broadcast_to(np.int8(1), n)),
+        lambda n: gs.AliasTable(torch.ones(1, dtype=torch.float16).expand(n)),
+        lambda n: gs.GroupedBatchSampler.by_length(torch.ones(1).short().expand(n), batch_size=4),
+        lambda n: gs.PackingSampler(range(n), 8),
+    ],
+)
+def test_a_limit_is_checked_before_anything_is_copied(call):
+    with pytest.raises(ValueError, match="must be at most"):
+        call(2**50)

@@ -301,3 +301,9 @@ def test_the_manuals_recipe_traces_a_packed_batch_after_a_reweight():
     again.seek(20 * 100)
     spans = np.concatenate(next(iter(gs.BatchSampler(again, 100))))
     assert spans.tolist() == seen[20].tolist() and set(again.locate(spans[:, 0])[0].tolist()) == {1}
+
+
+def test_a_new_seed_packs_an_epoch_anew_that_was_already_read():
+    listed(sampler := make())
+    sampler.seed, sampler.epoch = 2, 0
+    assert listed(sampler) == listed(make(seed=2))

@@ -249,6 +249,22 @@ def test_the_smallest_positive_priority_and_the_total_are_the_current_ones(devic
     assert (sampler.smallest.item(), sampler.smallest.device) == (2, device)
 
 
+class Replay(torch.utils.data.Dataset):
+    def __init__(self):
+        self.sampler = gs.PrioritySampler(9)
+        self.sampler.update([1], 1.0)
+
+    def __getitem__(self, _):
+        with pytest.warns(UserWarning, match="worker"):
+            return self.sampler.sample(1)[0]
+
+
+@pytest.mark.slow
+def test_a_copy_in_a_spawned_worker_warns_too():
+    loader = torch.utils.data.DataLoader(Replay(), None, sampler=[0], num_workers=1, multiprocessing_context="spawn")
+    assert [batch.tolist() for batch in loader] == [[1]]
+
+
 def test_the_largest_priority_is_the_current_one(device):
     sampler = gs.PrioritySampler(99, device=device)
     sampler.update([3, 98], [5.0, 2.0])

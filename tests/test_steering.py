@@ -211,3 +211,12 @@ def test_a_loop_that_is_reweighted_often_gives_what_the_same_stages_do_and_deals
     with warnings.catch_warnings(action="ignore"):  # of stages that a later one hides
         whole = plain(stages, endless=True, **lanes)
     assert seen == whole.indices(0, len(seen)).tolist() and mixture.counts() == whole.counts(len(seen))
+
+
+def test_a_reweight_at_an_earlier_place_forgets_the_later_ones():
+    mixture = gs.MixtureSampler([9000, 9000], [1, 1], endless=True, seed=1)
+    for position, weights in ((4096, [1, 0]), (1024, [0, 1])):
+        mixture.seek(position)
+        mixture.reweight(weights)
+    (resumed := gs.MixtureSampler([9000, 9000], [1, 1], endless=True)).load_state_dict(mixture.state_dict())
+    assert mixture.counts(at=8192) == resumed.counts(at=8192) == [512, 7680]

@@ -54,6 +54,7 @@ def as_numbers(name: str, given: Any, most: int, in_step: bool = False) -> np.nd
 
     With `in_step` they are for `multinomial`, which takes a matrix, reads floats of 16 bits, and need not wait.
     """
+    checks.refuse_longer(name, given, most)
     values = memory.readable(name, given, not in_step) if isinstance(given, torch.Tensor) else as_array(name, given)
     if isinstance(values, torch.Tensor):
         if values.is_complex():

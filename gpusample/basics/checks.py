@@ -45,6 +45,12 @@ def integer(name: str, value: Any, low: int = 0, high: int = MAX_ITEMS, error: t
     return value
 
 
+def refuse_longer(name: str, given: Any, most: int) -> None:
+    """Call before anything is copied."""
+    if hasattr(given, "__len__") and getattr(given, "ndim", 1) == 1:
+        integer(f"len({name})", len(given), 0, most, InvalidInput)
+
+
 def real(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, got {value!r} ({type(value).__name__})")

@@ -4,7 +4,6 @@ import ctypes
 import functools
 import math
 import mmap
-import os
 import sys
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -40,19 +39,9 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device | Non
 
 
 def _reachable(address: int, write: bool) -> bool:
-    """Asks the system, which reports a bad address where touching it would end us."""
-    if _advise(address, 1, _LOAD_TO_WRITE if write else _LOAD_TO_READ):
-        return True
-    # That is refused before Linux 5.14 too, so pass the byte through a pipe, and back.
-    byte, (reading, writing) = (ctypes.c_char * 1).from_address(address), os.pipe()
-    try:
-        os.write(writing, byte)
-        return not write or os.readv(reading, [byte]) == 1
-    except OSError:
-        return False
-    finally:
-        os.close(reading)
-        os.close(writing)
+    """Linux reports a bad address, from 5.14 on, where touching it would end us. Other systems cannot be asked."""
+    advice = _LOAD_TO_WRITE if write else _LOAD_TO_READ
+    return _advise(address, 1, advice) or not _advise(0, 0, advice)
 
 
 def require(name: str, tensor: torch.Tensor, write: bool = False) -> None:
@@ -74,13 +63,13 @@ def require(name: str, tensor: torch.Tensor, write: bool = False) -> None:
             f"{name} has no memory behind it: it is fake, a wrapper such as a DTensor, or its storage was freed. "
             "Pass an ordinary tensor"
         )
-    borrowed = tensor.is_cpu and not storage.resizable() and hasattr(os, "readv")  # perhaps a file's mapping
+    borrowed = tensor.is_cpu and not storage.resizable()  # perhaps a file's mapping
     if borrowed and (write or reach * size >= _PAGE) and not _reachable(address + (reach + 1) * size - 1, write):
         raise ValueError(f"{name} is in memory that is {'read-only, or ' * write}mapped from a file that was cut short")
 
 
 def require_array(name: str, array: np.ndarray) -> None:
-    if isinstance(array.base, np.memmap) and array.size and hasattr(os, "readv"):
+    if isinstance(array.base, np.memmap) and array.size:
         reach = sum((size - 1) * max(stride, 0) for size, stride in zip(array.shape, array.strides, strict=True))
         if not _reachable(array.ctypes.data + reach + array.itemsize - 1, False):
             raise ValueError(f"{name} is mapped from a file that was cut short")

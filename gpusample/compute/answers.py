@@ -24,7 +24,7 @@ from ..orders.mixture.sources import Nested, Sources
 from ..orders.permutation import SliceOrder, network
 from ..orders.subset import SpacedIndices
 from ..orders.weighted import AliasOrder, RaceOrder, RangeOrder
-from .variants import KERNELS, Layout, Variant
+from .variants import KERNELS, TensorType, Variant
 
 Case = dict[str, Any]
 
@@ -47,8 +47,8 @@ def fingerprint(indices: list[int]) -> str:
 
 
 def usual_variant(case: Case) -> Variant:
-    out, source = (Layout(getattr(torch, case.get(name, "int64"))) for name in ("out", "dtype"))
-    return Variant(out, source, case.get("inverse", False), counter=Layout() if "counters" in case else None)
+    out, source = (TensorType(getattr(torch, case.get(name, "int64"))) for name in ("out", "dtype"))
+    return Variant(out, source, case.get("inverse", False), counter=TensorType() if "counters" in case else None)
 
 
 def _require(suited: bool) -> None:
@@ -146,7 +146,7 @@ def _exclusions(trial: Trial) -> list[int]:
 def _priority_updates(trial: Trial) -> list[int]:
     (kernels, device, case, variant), weights = trial, trial.weights()
     squares = torch.arange(len(weights), device=CPU) ** 2
-    slots = (variant.positions or Layout()).holding(squares % case["modulus"], device)
+    slots = (variant.positions or TensorType()).holding(squares % case["modulus"], device)
     tree, status = weights.new_zeros(case["size"] + tree_size(case["size"]), dtype=torch.float64), slots.new_zeros(4)
     kernels.update_priorities(tree, status, case["size"], slots, weights)
     return _bits(tree, status)
@@ -235,7 +235,7 @@ def _permutation(trial: Trial) -> list[int]:
 def _mixture(trial: Trial) -> list[int]:
     case = trial.case
     nested = {i: Nested(SpacedIndices(range(case["sizes"][i]))) for i in case.get("sequential", ())}
-    _require(not nested or trial.variant.out == Layout())
+    _require(not nested or trial.variant.out == TensorType())
     stages = dict(case.get("stages", ()))
     return _read(trial, MixtureOrder(Sources(case["sizes"], nested), case["weights"], case["length"], stages))
 

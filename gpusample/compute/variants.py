@@ -10,7 +10,7 @@ import torch
 from gpusample_kernels.spec import Counter
 
 
-class Layout(NamedTuple):
+class TensorType(NamedTuple):
     """What the compiler knows of a tensor."""
 
     dtype: torch.dtype = torch.int64
@@ -24,12 +24,12 @@ class Layout(NamedTuple):
 
 
 class Variant(NamedTuple):
-    out: Layout = Layout()
-    source: Layout = Layout()  # of the weights, values, rows or sizes. Tables are always aligned int64
+    out: TensorType = TensorType()
+    source: TensorType = TensorType()  # of the weights, values, rows or sizes. Tables are always aligned int64
     inverse: bool = False
     columns: int = 1
-    positions: Layout | None = None  # where any are given in place of a span
-    counter: Layout | None = None  # where it is a tensor
+    positions: TensorType | None = None  # where any are given in place of a span
+    counter: TensorType | None = None  # where it is a tensor
 
     def counter_of(self, number: int, device: torch.device) -> Counter:
         """That number, as this variant takes it."""
@@ -42,15 +42,18 @@ class Kernel(NamedTuple):
     variants: list[Variant]  # the usual one, and those that take other code
 
 
-_ODD_INT32, _BYTES = Layout(torch.int32, aligned=False), Layout(torch.uint8)
-_WEIGHTS = [Variant(source=Layout(torch.float32)), Variant(source=Layout(torch.float64, aligned=False))]
-_IN_STEP = [*_WEIGHTS, *(Variant(source=Layout(half), counter=Layout()) for half in (torch.bfloat16, torch.float16))]
-_SPANS = [Variant(), Variant(_ODD_INT32), Variant(positions=Layout())]
-_COUNTED = [Variant(), Variant(_ODD_INT32, counter=Layout())]
-_ROWS = [Variant(x, x, columns=columns) for x in (Layout(), _ODD_INT32, _BYTES) for columns in (1, 8, 32, 256)]
+_ODD_INT32, _BYTES = TensorType(torch.int32, aligned=False), TensorType(torch.uint8)
+_WEIGHTS = [Variant(source=TensorType(torch.float32)), Variant(source=TensorType(torch.float64, aligned=False))]
+_IN_STEP = [
+    *_WEIGHTS,
+    *(Variant(source=TensorType(half), counter=TensorType()) for half in (torch.bfloat16, torch.float16)),
+]
+_SPANS = [Variant(), Variant(_ODD_INT32), Variant(positions=TensorType())]
+_COUNTED = [Variant(), Variant(_ODD_INT32, counter=TensorType())]
+_ROWS = [Variant(x, x, columns=columns) for x in (TensorType(), _ODD_INT32, _BYTES) for columns in (1, 8, 32, 256)]
 
 KERNELS = {
-    "block": Kernel("permutation", [*_COUNTED, Variant(Layout(torch.int32))]),
+    "block": Kernel("permutation", [*_COUNTED, Variant(TensorType(torch.int32))]),
     "strided": Kernel("permutation", _SPANS),
     "lookup": Kernel("lookup", [Variant(), Variant(inverse=True)]),
     "shuffle_rows": Kernel("rows", _ROWS),
@@ -58,13 +61,13 @@ KERNELS = {
     "sized_permutations": Kernel("sized", _COUNTED),
     "summarise": Kernel("summary", _WEIGHTS),
     "alias_table": Kernel("alias_table", _IN_STEP),
-    "alias_draws": Kernel("alias_draws", [*_SPANS, Variant(counter=Layout())]),
+    "alias_draws": Kernel("alias_draws", [*_SPANS, Variant(counter=TensorType())]),
     "few_draws": Kernel("few_draws", _IN_STEP),
     "range_draws": Kernel("ranges", _SPANS),
     "race": Kernel("winners", _IN_STEP),
     "row_draws": Kernel("row_draws", _IN_STEP),
     "ragged_draws": Kernel("ragged", _IN_STEP),
-    "exclude": Kernel("exclusions", [Variant(), Variant(counter=Layout())]),
+    "exclude": Kernel("exclusions", [Variant(), Variant(counter=TensorType())]),
     "mixture": Kernel("mixture", _SPANS),
     "windows": Kernel("windows", _SPANS),
     "update_priorities": Kernel("priority_updates", _WEIGHTS),

@@ -28,13 +28,8 @@ class Target(NamedTuple):
 ON_CPU = Target(CPU)
 
 
-_ENVIRONMENT, _BACKEND = os.environ._data, os.environ.encodekey("GPUSAMPLE_BACKEND")  # type: ignore[attr-defined]
-
-
 def mode() -> str:
-    if _BACKEND not in _ENVIRONMENT:  # `os.environ` takes a microsecond to say so, a tenth of a small call
-        return "auto"
-    value = os.environ["GPUSAMPLE_BACKEND"] or "auto"
+    value = os.environ.get("GPUSAMPLE_BACKEND") or "auto"
     if value not in ("auto", "cpu", "triton"):
         raise ValueError(f"GPUSAMPLE_BACKEND must be auto, cpu or triton, got {value!r}")
     return value

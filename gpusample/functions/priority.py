@@ -1,5 +1,6 @@
 """Draws by priorities that change at every step."""
 
+import os
 import struct
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -12,7 +13,7 @@ from gpusample_kernels import fork_safe_lock, spec
 from ..basics import arrays, callers, checks, distributed, seeds, tracers
 from ..compute import dispatch
 from ..compute.engines import Engine
-from ..devices import choice, forks, streams
+from ..devices import choice, streams
 from ..devices.choice import CPU, Device, Target
 
 _LARGEST = struct.unpack("<d", struct.pack("<q", spec.LARGEST_PRIORITY))[0]
@@ -79,7 +80,7 @@ class PrioritySampler:
         self.seed = seeds.resolve(seed, generator)
         self._seeded = seed is not None or generator is not None
         chosen = getattr(generator, "device", torch.get_default_device()) if device is None else device
-        self._target, self._forks = Target(choice.target_for(chosen).device), forks.depth
+        self._target, self._process = Target(choice.target_for(chosen).device), os.getpid()
         if self.device.type not in ("cpu", "cuda"):
             raise ValueError(f"device must be the CPU or a CUDA device, got {self.device}")
         if self.device.type == "cuda":
@@ -143,11 +144,11 @@ class PrioritySampler:
             return work(engine)
 
         tracers.refuse_recording()
-        if forks.depth != self._forks and torch.utils.data.get_worker_info() is not None:
-            self._forks = forks.depth
+        if os.getpid() != self._process and torch.utils.data.get_worker_info() is not None:
+            self._process = os.getpid()
             callers.warn(
                 "this PrioritySampler is a copy in a DataLoader's worker: it sees no later update, and every worker "
-                "draws the same slots. Call sample in the training loop, and fetch those items there"
+                "draws alike. Call sample in the training loop, and fetch those items there"
             )
         with _turn:
             result = dispatch.run(self._target, where_the_kernels_are)

@@ -124,7 +124,7 @@ class GpusampleState(transformers.TrainerCallback, ExportableState):
         try:
             loader.load_state_dict(saved["sampler"])
         except OtherSequence as error:
-            if "kind" in error.fields and saved["sampler"]["order"].startswith("shuffle"):
+            if "kind" in error.fields and fields(saved["sampler"]["order"])["kind"] == "shuffle":
                 error.add_note("To go on with its shuffle, pass train_sampler=gpusample.RandomSampler(dataset, seed=0)")
             if "batches" in error.fields:
                 error.add_note("Batches by length need the same batch size on a rank, and ranks * accumulation")

@@ -112,7 +112,9 @@ def refuse_unsuited(order: Order, dataset: Any) -> None:
     if order.sequence_length is None:
         return
     if isinstance(dataset, PackedDataset) and order.sequence_length != dataset.sequence_length:
-        raise ValueError(f"the sampler gives {order.yields}, but dataset has sequence_length={dataset.sequence_length}")
+        raise ValueError(
+            f"the sampler has {order.sequence_length}, but dataset has sequence_length={dataset.sequence_length}"
+        )
     if isinstance(dataset, list | ConcatDataset | Subset) or hasattr(dataset, "column_names"):
         raise TypeError(
             f"the sampler gives spans of documents, which a {type(dataset).__name__} cannot read. Pass "

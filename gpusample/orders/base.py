@@ -5,7 +5,7 @@ import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from operator import attrgetter
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -46,7 +46,7 @@ class Order(ABC):
 
     # A numbered order's items are Python objects, such as batches. Tensors hold their numbers, for `decode`.
     numbered = False
-    yields = "indices"  # or "batches", or other words for what those are. A mixture's sources must yield the same
+    yields: Literal["indices", "batches", "sequences", "items"] = "indices"
     decoded_at_once = 2048
     sequence_length: int | None = None  # in tokens, if its items are packed sequences
 

@@ -42,9 +42,7 @@ def _items(given: Iterable[Any], length: int | None) -> list[Any]:
     items, count = [], 0
     for item in map(_plain, given):
         items.append(item)
-        size = (
-            len(item) if isinstance(item, list) else len(item) // 4 if type(item) is tuple else 1
-        )  # a short tuple is a key
+        size = len(item) if isinstance(item, list | tuple) else 1
         if (count := count + (size or 1)) > MOST_UNSIZED:
             raise ValueError(
                 f"source has no len() and has given over {MOST_UNSIZED:,} indices, so it seems endless. Let it give "

@@ -5,7 +5,6 @@ This module stands for `cpu`. Any other kernel loads that at once.
 
 import functools
 import importlib
-import time
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -14,10 +13,11 @@ import numpy as np
 import torch
 
 from . import loaded_once
-from .spec import GOLDEN, MASK64, MIX_A, MIX_B, ROUND_A, ROUND_B, Counter, Network, Slice, Span
+from .spec import MASK64, ROUND_A, ROUND_B, Counter, Network, Slice, Span, word
 
-SECONDS_AN_INDEX = 1e-7  # at most
-seconds_left = 0.25  # about what loading Numba and a cached kernel takes
+# NumPy takes about as long for so many indices as loading Numba and a cached kernel does, a quarter of a second.
+indices_left = 2_500_000
+INDICES_A_CALL = 2000  # what a call costs besides
 
 compiled = loaded_once(lambda: importlib.import_module("gpusample_kernels.cpu"))
 
@@ -37,12 +37,11 @@ def _view(tensor: torch.Tensor) -> np.ndarray:
 def _at_first(indices: Callable[..., np.ndarray]) -> Callable[..., None]:
     @functools.wraps(indices)
     def kernel(out: torch.Tensor, *arguments: Any) -> None:
-        global seconds_left
-        if out.numel() * SECONDS_AN_INDEX > seconds_left or not out.data_ptr():
+        global indices_left
+        indices_left -= out.numel() + INDICES_A_CALL
+        if indices_left < 0 or not out.data_ptr():
             return getattr(compiled(), indices.__name__)(out, *arguments)
-        start = time.perf_counter()
         _view(out)[:] = indices(out, *arguments)
-        seconds_left -= time.perf_counter() - start
 
     return kernel
 
@@ -50,13 +49,6 @@ def _at_first(indices: Callable[..., np.ndarray]) -> Callable[..., None]:
 def _words(number: int) -> np.ndarray:
     """Arrays wrap around silently, where NumPy's scalars warn."""
     return np.array([number & MASK64], np.uint64)
-
-
-def _word(key: int, i: np.ndarray) -> np.ndarray:
-    z = _words(key) + (i + 1) * _words(GOLDEN)
-    z = (z ^ z >> 30) * _words(MIX_A)
-    z = (z ^ z >> 27) * _words(MIX_B)
-    return z ^ z >> 31
 
 
 def _round_hash(x: np.ndarray, key: np.ndarray) -> np.ndarray:
@@ -67,7 +59,7 @@ def _round_hash(x: np.ndarray, key: np.ndarray) -> np.ndarray:
 def _permute(x: np.ndarray, net: Network, passes: np.ndarray, inverse: bool = False) -> np.ndarray:
     """There is one pass, or one for each x. What lands outside the permutation goes through the network again."""
     size, bits, rows, mask = map(_words, (net.size, net.low_bits, net.rows, (1 << net.low_bits) - 1))
-    keys, tweak = _word(~net.key, np.arange(net.pairs, dtype=np.uint64)), _word(net.key, passes)
+    keys, tweak = word(net.key ^ MASK64, np.arange(net.pairs, dtype=np.uint64)), word(net.key, passes)
     x, todo = x.copy(), np.arange(len(x))
     while len(todo):
         low, high, tweaks = x[todo] & mask, x[todo] >> bits, tweak[todo] if len(tweak) > 1 else tweak

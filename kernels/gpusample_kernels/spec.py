@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -59,9 +59,8 @@ def network(size: int, key: int) -> Network:
     return Network(size, key, *shape(size))
 
 
-@functools.lru_cache(256)
-def word(key: int, i: int) -> int:
-    """Output i of SplitMix64 seeded with `key`."""
+def word(key: Any, i: Any) -> Any:
+    """Output i of SplitMix64 seeded with `key`. Each is an int or an array of uint64."""
     z = key + (i + 1) * GOLDEN & MASK64
     z = (z ^ z >> 30) * MIX_A & MASK64
     z = (z ^ z >> 27) * MIX_B & MASK64
@@ -71,7 +70,7 @@ def word(key: int, i: int) -> int:
 @functools.lru_cache(256)
 def round_keys(key: int) -> tuple[int, ...]:
     """Those of the pairs of rounds that every network has. The host works them out, rather than each GPU thread."""
-    return tuple(word.__wrapped__(key ^ MASK64, pair) for pair in range(LEAST_PAIRS))
+    return tuple(word(key ^ MASK64, pair) for pair in range(LEAST_PAIRS))
 
 
 def shapes(sizes: np.ndarray) -> np.ndarray:

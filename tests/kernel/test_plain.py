@@ -15,7 +15,7 @@ CASES = [(family, case) for family in ("permutation", "lookup") for case in answ
 @pytest.mark.parametrize("dtype", [torch.int64, torch.int32])
 @pytest.mark.parametrize(("family", "case"), CASES)
 def test_numpy_alone_gives_the_known_answer(family, case, dtype, monkeypatch):
-    monkeypatch.setattr(plain, "seconds_left", 1e9)
+    monkeypatch.setattr(plain, "indices_left", 10**12)
     monkeypatch.setattr(plain, "compiled", None)
     variant = answers.usual_variant(case)
     if dtype is torch.int32 and family == "permutation" and max(case["first"]) < 2**24:
@@ -24,16 +24,16 @@ def test_numpy_alone_gives_the_known_answer(family, case, dtype, monkeypatch):
     assert (indices[:4], answers.fingerprint(indices)) == (case["first"], case["fingerprint"])
 
 
-@pytest.mark.parametrize("seconds", [1e9, 1e-3])
+@pytest.mark.parametrize("indices", [10**12, 10**4])
 @pytest.mark.parametrize("kind", SAMPLERS)
-def test_a_sampler_is_the_same_before_and_across_the_change(kind, seconds, monkeypatch):
+def test_a_sampler_is_the_same_before_and_across_the_change(kind, indices, monkeypatch):
     def epochs():
         sampler = SAMPLERS[kind](seed=2**64 - 1, rank=1, num_replicas=3, epoch_size=50, block_size=7)
         return [list(sampler) for _ in range(3)]
 
     expected = epochs()
     monkeypatch.setattr(engines, "_compiled", lambda: engines._PLAIN)
-    monkeypatch.setattr(plain, "seconds_left", seconds)
+    monkeypatch.setattr(plain, "indices_left", indices)
     assert epochs() == expected
 
 

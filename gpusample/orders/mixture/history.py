@@ -15,7 +15,6 @@ from . import trees
 from .sources import Sources
 from .stages import Stage
 
-_SEARCHED = 10**6  # the most rows that are hashed to find which source has changed its size
 _KEEP = "Keep the sources that have been read, and add new data as a last source"
 _LATER = "Only what lies ahead of the state's position may change"
 
@@ -120,18 +119,10 @@ class History:
     def _changed_weights(self, saved: Fields) -> str | None:
         if saved.get("weights") == self.weights:
             return None
-        heap, count = self._stages[0].heap, len(self._sizes)
-        ends = range(int(heap[-1, 0]) + 1, count + 1)  # the sources that there may have been
-        guesses = ((end, i) for end in ends for i in range(end))
-        for end, i in itertools.islice(guesses, _SEARCHED // (count + 500)):
-            sizes = self._sizes[:end].copy()
-            sizes[i] += min(int(saved["size"]), 2**62) - sizes.sum()
-            if sizes[i] > 0 and _weights_hash(heap, sizes) == saved.get("weights"):
-                return f"source {i} has size {sizes[i]} in the state but {self._sizes[i]} here. {_KEEP}"
         return (
             f"weights is {saved.get('weights')} in the state but {self.weights} here, so the stage at 0 has other "
-            "weights or sources. Keep the old sampler's weights exactly (0.9 and 0.1 are not quite 9 and 1), with a 0 "
-            "for each source that you append, and put new ones in stages={position: weights}"
+            "weights, or sources of other sizes. Keep the old sizes and weights exactly (0.9 and 0.1 are not quite 9 "
+            "and 1), with a 0 for each source that you append, and put new ones in stages={position: weights}"
         )
 
     def has_same_past(self, length: int, drawn: int) -> bool:

@@ -27,7 +27,7 @@ from .stages import Stage, given_stages, in_effect, refuse_too_many, saved_stage
 _START = operator.attrgetter("start")
 
 
-class _Layout(NamedTuple):
+class _Tables(NamedTuple):
     """The kernel's tables for one seed, and for the stages from the `first` on."""
 
     seed: int
@@ -45,14 +45,14 @@ class MixtureOrder(KernelOrder):
     """
 
     joined = True
-    _layout: _Layout | None = None
+    _layout: _Tables | None = None
     _known: tuple[int, int, np.ndarray] | None = None  # a seed, a stage, and each source's count at its start
     takes_saved_length = False  # whether a state's num_samples holds, where another would change its past
 
     def __init__(
         self, sources: Sources, weights: list[Any], length: int | None, stages: Any = None, lanes: Lanes | None = None
     ) -> None:
-        self.sources, self._ways, self._nested = sources, lanes.total if lanes else 1, sources.nested
+        self.sources, self._lane_count, self._nested = sources, lanes.total if lanes else 1, sources.nested
         self.lanes = lanes
         self.bound = self.dataset_size = sources.bound
         self.length = sum(sources.lengths) if length is None else length
@@ -104,7 +104,7 @@ class MixtureOrder(KernelOrder):
     def stretch_start(self, position: int) -> int:
         """Where the stretch begins that the last lane is in. Without lanes, each epoch begins one."""
         if self.lanes:
-            return self.lanes.first_with(int(self.lanes.before(position, self._ways - 1)) // STRETCH * STRETCH)
+            return self.lanes.first_with(int(self.lanes.before(position, self._lane_count - 1)) // STRETCH * STRETCH)
         return position - position % (self.length or 1) % STRETCH
 
     def edge(self, position: int) -> int:
@@ -170,7 +170,7 @@ class MixtureOrder(KernelOrder):
         own = self._rows.nbytes + len(self.stages) * (64 * len(self._rows) + 32)
         return own + sum(part.gpu_bytes for part in self.parts)
 
-    def _laid_out(self, seed: int, position: int) -> _Layout:
+    def _laid_out(self, seed: int, position: int) -> _Tables:
         """The tables for the run from that position on."""
         layout, known, needed = self._layout, self._known, self._stage_at(position) if self.stages[1:2] else 0
         if layout and layout.first <= needed and (layout.seed == seed or len(self.stages) == 1):
@@ -180,7 +180,7 @@ class MixtureOrder(KernelOrder):
         heaps = np.concatenate([one.heap for one in ahead])
         starts = np.array([self._in_lane(one.start) for one in ahead], np.uint64)
         leaves = np.array([len(one.heap) // 2 for one in ahead], np.uint64)
-        tops, shifts = 2 * (leaves.cumsum() - leaves), trees.word(seeds.key(b"stage", seed), starts) >> 2
+        tops, shifts = 2 * (leaves.cumsum() - leaves), spec.word(seeds.key(b"stage", seed), starts) >> 2
         shifts[starts == 0] = 0
         before = np.zeros((len(starts) + 1, len(self._rows)), np.uint64)
         before[0] = counted
@@ -195,7 +195,7 @@ class MixtureOrder(KernelOrder):
         stages = np.stack([starts, shifts, tops, leaves], 1)
         words = np.concatenate([stages.ravel(), self._rows.ravel(), heaps.ravel()])
         heaps = words[-heaps.size :].reshape(-1, 4)
-        self._layout = layout = _Layout(
+        self._layout = layout = _Tables(
             seed, first, stages, heaps, before, Table(torch.from_numpy(words.view(np.int64)))
         )
         return layout
@@ -209,17 +209,19 @@ class MixtureOrder(KernelOrder):
         reached = trees.deal(heap, top - top, leaves, seeds.key(b"tree", seed), shift + np.uint64(self._in_lane(edge)))
         counts, half = layout.before[number].copy(), len(heap) // 2
         counts[heap[half:, 0]] = reached[half:] + heap[half:, 1]
-        return counts.astype(np.int64) * self._ways
+        return counts.astype(np.int64) * self._lane_count
 
     def fill(
         self, kernels: Kernels, out: torch.Tensor, seed: int, span: Span, positions: torch.Tensor | None = None
     ) -> None:
         if self._nested:
             refuse_reading(out)
-        ways = max(1, len(self._nested))
-        last = span.start + (len(out) - 1) * span.step if positions is None else int(positions.max()) if ways > 1 else 0
+        nested = max(1, len(self._nested))
+        last = (
+            span.start + (len(out) - 1) * span.step if positions is None else int(positions.max()) if nested > 1 else 0
+        )
         name = "a mixture's epoch * num_samples + position"
-        checks.integer(name, span.epoch * self.length + last, 0, checks.MAX_ITEMS // ways)
+        checks.integer(name, span.epoch * self.length + last, 0, checks.MAX_ITEMS // nested)
         key, lane = seeds.key(b"window", seed), None
         layout = self._laid_out(seed, span.epoch * self.length + (span.start if positions is None else 0))
         if self.lanes:
@@ -227,7 +229,7 @@ class MixtureOrder(KernelOrder):
             lane, place = self.lanes.locate(span.epoch * self.length + positions)
             shuffle = SliceOrder("", STRETCH, STRETCH, STRETCH)  # a pass for each stretch and lane
             inside = place % STRETCH
-            shuffled = shuffle.at(kernels, (place - inside) * self._ways + lane * STRETCH + inside, key, 0)
+            shuffled = shuffle.at(kernels, (place - inside) * self._lane_count + lane * STRETCH + inside, key, 0)
             span, positions = Span(0, 0, 1, checks.MAX_ITEMS), place - inside + shuffled
         stretches = spec.network(STRETCH, key), spec.network(span.length % STRETCH or STRETCH, key)
         keys = seeds.key(b"tree", seed), seeds.key(b"source", seed)
@@ -237,7 +239,9 @@ class MixtureOrder(KernelOrder):
         found = torch.empty(len(out), dtype=torch.int64, device=out.device)
         kernels.mixture(found, table, *counts, span, *stretches, *keys, positions)
         if lane is not None:
-            found = ~((~found // ways * self._ways + lane) * ways + ~found % ways)
+            in_lane, source = ~found // nested, ~found % nested
+            draw = in_lane * self._lane_count + lane
+            found = ~(draw * nested + source)
         out.copy_(~found if self.numbered else self._read_nested(kernels, found, seed))
 
     def _seed_of(self, source: int, seed: int) -> int:
@@ -263,11 +267,11 @@ class MixtureOrder(KernelOrder):
 
     def _read_nested(self, kernels: Kernels, found: torch.Tensor, seed: int) -> torch.Tensor:
         """Replace what the kernel left for the nested sources with their indices. The host waits for their counts."""
-        ways = len(self._nested)
-        numbers = torch.where(found < 0, ~found % ways, ways)
-        places = numbers.argsort().split(numbers.bincount(minlength=ways + 1).tolist())
+        nested = len(self._nested)
+        numbers = torch.where(found < 0, ~found % nested, nested)
+        places = numbers.argsort().split(numbers.bincount(minlength=nested + 1).tolist())
         for (source, (order, _)), theirs in zip(self._nested.items(), places, strict=False):
             if len(theirs):
-                indices = order.at(kernels, ~found[theirs] // ways, self._seed_of(source, seed), 0)
+                indices = order.at(kernels, ~found[theirs] // nested, self._seed_of(source, seed), 0)
                 found[theirs] = self.sources.starts[source] + indices
         return found

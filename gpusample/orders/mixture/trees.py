@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gpusample_kernels.spec import GOLDEN, MASK32, MIX_A, MIX_B
+from gpusample_kernels.spec import MASK32, word
 
 _LARGEST_TOTAL = 2**63  # the kernels add two remainders of a node's total in 64 bits
 
@@ -28,14 +28,6 @@ def tree(weights: list[int]) -> np.ndarray:
 
 def sources_of(heap: np.ndarray) -> np.ndarray:
     return heap[len(heap) // 2 :, 0]
-
-
-def word(key: int | np.ndarray, i: np.ndarray) -> np.ndarray:
-    """Output i of SplitMix64, for arrays of uint64."""
-    z = (i + 1) * np.uint64(GOLDEN) + np.asarray(key, np.uint64)
-    z = (z ^ (z >> 30)) * np.uint64(MIX_A)
-    z = (z ^ (z >> 27)) * np.uint64(MIX_B)
-    return z ^ (z >> 31)
 
 
 def _mulhi(a: np.ndarray, b: np.ndarray) -> np.ndarray:

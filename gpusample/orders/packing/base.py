@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpusample_kernels.spec import MASK64
+from gpusample_kernels.spec import MASK64, word
 
 from ...basics import checks
 from ...basics.arrays import as_array, on_host
 from ..base import Fields, Lookup, NumberedOrder, digest
-from ..mixture.trees import word
 
 BLOCK = 2**16  # documents that are read at once, so that nothing as large as `lengths` is made. The hash depends on it
 _SLOTS = 2**16  # about so many documents are looked at to decode one run of sequences
@@ -46,6 +45,7 @@ class Lengths:
     def __init__(self, given: Any, most: int) -> None:
         if not hasattr(given, "__len__") or (isinstance(given, Sequence) and given and np.ndim(given[0])):
             raise TypeError("lengths must have each document's number of tokens, as [len(x) for x in documents] does")
+        checks.refuse_longer("lengths", given, most)
         self.given = values = on_host(as_array("lengths", given))
         if values.ndim != 1 or values.dtype.kind not in "iuf":
             got = f"{values.dtype} of shape {values.shape}"
@@ -87,13 +87,12 @@ def refuse_changed(unchanged: bool) -> None:
 class Sequences(NumberedOrder):
     """Each epoch's sequences, before they are shuffled."""
 
-    has_kernels = True
+    has_kernels, yields = True, "sequences"
 
     def __init__(self, lengths: Lengths, size: int, length: int, packing: str, shuffle: bool) -> None:
         self.lengths, self.size, self.length, self.dataset_size = lengths, size, length, lengths.count
         self.random, self.sequence_length, packing = shuffle, size, packing if shuffle else f"{packing} shuffle=False"
         self.description = f"packed size={lengths.count} sequence_length={size} {packing} lengths={lengths.digest}"
-        self.yields = f"sequences of {size} tokens"
         self.decoded_at_once = max(1, _SLOTS // (64 + size * lengths.count // lengths.total))
 
     @abstractmethod

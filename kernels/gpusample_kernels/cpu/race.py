@@ -156,7 +156,7 @@ def race(
         return weights, False
     words[:kept].sort()
     _settle_kernel(buffer(packed[:kept]), buffer(weights), key, epoch, bits)
-    return packed[:count] if 2 * count > kept else torch.from_numpy(words[:count].astype(np.int64)), True
+    return packed[:count] if 2 * count > len(words) else torch.from_numpy(words[:count].astype(np.int64)), True
 
 
 @helper
