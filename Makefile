@@ -26,11 +26,11 @@ test-older:
 	$(PYTHON) -m venv .venv/older
 	.venv/older/bin/pip install -q torch==2.13.0
 	.venv/older/bin/pip install -q torch==2.13.0 -e . datasets pytest pytest-timeout $(OLDEST_TRAINERS)
-	.venv/older/bin/python -m pytest -q tests/test_lightning.py tests/test_transformers.py tests/test_versions.py tests/test_packed_trainers.py
-	.venv/older/bin/python -m pytest -q tests/test_trainers.py -k "killed_twice and (lightning or accelerate)" -m "not release"
+	.venv/older/bin/python -m pytest -q tests/integrations/test_lightning.py tests/integrations/test_transformers.py tests/integrations/test_versions.py tests/integrations/test_packed_trainers.py
+	.venv/older/bin/python -m pytest -q tests/integrations/test_trainers.py -k "killed_twice and (lightning or accelerate)" -m "not release"
 	set -e; for version in $(OLDER_TRANSFORMERS); do \
 	    .venv/older/bin/pip install -q --upgrade torch==2.13.0 accelerate transformers==$$version; \
-	    .venv/older/bin/python -m pytest -q tests/test_transformers.py; \
+	    .venv/older/bin/python -m pytest -q tests/integrations/test_transformers.py; \
 	done
 
 # The oldest versions that the package allows. Installing it must change none of them.
@@ -42,9 +42,9 @@ test-floors:
 	$(FLOORS)/pip install -q -e .
 	$(FLOORS)/pip freeze | grep -Ei '^(torch|triton|numpy|numba|llvmlite)==' | diff .venv/floors/before.txt -
 	$(FLOORS)/python -m pytest -q -n 2 --dist worksteal -m "not slow and not release"
-	$(FLOORS)/python -m pytest -q -n 2 tests/test_tracing.py -k "not inductor"
+	$(FLOORS)/python -m pytest -q -n 2 tests/functions/test_tracing.py -k "not inductor"
 	$(FLOORS)/pip install -q --no-deps --upgrade --target .venv/floors/triton triton==3.4.0
-	PYTHONPATH="$(CURDIR)/.venv/floors/triton" $(FLOORS)/python -m pytest -q -n 2 --dist worksteal tests/kernel -k "not gfx942"
+	PYTHONPATH="$(CURDIR)/.venv/floors/triton" $(FLOORS)/python -m pytest -q -n 2 --dist worksteal tests/kernels -k "not gfx942"
 
 lint: .venv/.lint .venv/.test .venv/.bench
 	$(BIN)/ruff check .
