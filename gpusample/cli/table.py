@@ -79,7 +79,7 @@ def _header(text: str, options: Options) -> Header:
     elif skip is None:
         raise TableError(1, f"may be a header or an item: with --column {name}, give --skip-lines, even if it is 0")
     delimiter = delimiter or (NO_DELIMITER if options.decimal == "," and not options.column else ",")
-    first, column = next(_reader(text, delimiter, skip or 0), []), int(options.column or 1)
+    first, column = next(_reader(text, delimiter, skip or 0), list[str]()), int(options.column or 1)
     if not options.column and len(first) > 1:
         problem = "has several columns, and none is named weight: give --column, or --decimal , if 0,5 is one number"
         raise TableError((skip or 0) + 1, problem)

@@ -55,7 +55,7 @@ class StablePart:
         for first, (start, end) in zip(range(0, len(distinct), _AT_ONCE), itertools.pairwise(edges), strict=True):
             some = distinct[first : first + _AT_ONCE]
             (others, before), (others_after, after) = self._dealt(some), self._dealt(some + 1)
-            slots = randperm(BLOCK, rows=len(some), seed=self.seed, counter=some, device=CPU).numpy()
+            slots = randperm(BLOCK, rows=len(some), seed=self.seed, counter=torch.from_numpy(some), device=CPU).numpy()
             slots -= (others_after - others)[:, None]
             row, offset = np.divmod(np.flatnonzero((slots >= 0) & (slots < (after - before)[:, None])), BLOCK)
             skipped = after - (after - before).cumsum()

@@ -17,6 +17,7 @@ from ..devices.tables import Table
 from .lanes import Lanes
 
 Kernels = Any  # the module gpusample_kernels.cpu, or its twin gpusample_kernels.gpu
+Yields = Literal["indices", "batches", "sequences", "items"]
 Fields = dict[str, str]  # the parts of a description, by name
 PAST_FIELDS = ("stages", "sources", "reweights")  # the fields of `Order.past`, which ranks need not compare
 
@@ -46,7 +47,7 @@ class Order(ABC):
 
     # A numbered order's items are Python objects, such as batches. Tensors hold their numbers, for `decode`.
     numbered = False
-    yields: Literal["indices", "batches", "sequences", "items"] = "indices"
+    yields: Yields = "indices"
     decoded_at_once = 2048
     sequence_length: int | None = None  # in tokens, if its items are packed sequences
 
@@ -167,7 +168,8 @@ class KernelOrder(Order):
 class NumberedOrder(Order):
     """An order of Python objects, each of which is numbered by its position."""
 
-    numbered, bound, yields, has_kernels = True, 0, "items", False
+    numbered, bound, has_kernels = True, 0, False
+    yields: Yields = "items"
 
     def at(self, kernels: Kernels, positions: torch.Tensor, seed: int, epoch: int) -> torch.Tensor:
         return positions
