@@ -215,8 +215,10 @@ class TrainerMixin(PackingMixin):
         """After the dataset has grown, the run's steps are those that were done and those that are left."""
         state = self._checkpoint
         saved = state.stateful_callbacks.get(GpusampleState.__name__, {}) if state and self._counts_epochs else {}
-        if "sampler" in saved and has_grown(
-            fields(saved["sampler"]["order"]), fields(_ours(loader).state_dict()["order"])
+        if (
+            "sampler" in saved
+            and not state.epoch % 1
+            and has_grown(fields(saved["sampler"]["order"]), fields(_ours(loader).state_dict()["order"]))
         ):
             return int(state.epoch) * steps_an_epoch - state.global_step
         return saved.get("fewer_steps", 0)

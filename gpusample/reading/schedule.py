@@ -51,7 +51,7 @@ class Schedule:
         presharded: Stride = WHOLE,
     ) -> None:
         self.ranks, self.dataset, self.presharded = ranks, dataset, presharded
-        self.resized = None if endless or epoch_size else resized
+        self.resized = None if endless or epoch_size or type(dataset) is int else resized
         self.progress = Progress(Plan(succession))
         self.refreshers: list[Callable[[], None]] = []  # called before each iteration and each load
         self.drop_last, self.pad = checks.flag("drop_last", drop_last), checks.flag("pad", pad)
@@ -116,7 +116,7 @@ class Schedule:
 
     def outline(self, point: Point) -> Shard:
         """This rank's shard, for its sizes alone. The process group may be yet to come."""
-        return self._shard(self.coming_order(), point, *self.ranks.resolve())
+        return self._shard(self.coming_order() if self.resized else self.order, point, *self.ranks.resolve())
 
     def shard(self, point: Point, order: Order | None = None) -> Shard:
         """This rank's shard, for drawing from: by now the ranks must be known."""
@@ -154,7 +154,7 @@ class Schedule:
     ) -> tuple[Cursor, bool]:
         """Start an iteration, or go on with one that a load has `redirected`. Say if the observer wants `going_on`."""
         (plan, start), old = self._start(redirected), redirected and redirected.shard
-        if self.resized and type(self.dataset) is not int and plan and not (redirected or start.position):
+        if self.resized and plan and not (redirected or start.position):
             self.order = self._grown()
         same = old and (old.seed, old.epoch, old.order.description) == (self.seed, start.epoch, self.order.description)
         cursor = Cursor(shard := self.shard(start, old.order if old and same else None), batching)

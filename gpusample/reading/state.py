@@ -69,7 +69,7 @@ def read(
 
 
 def has_grown(saved: Fields, mine: Fields) -> bool:
-    return saved.get("size", "").isdecimal() and int(saved["size"]) < int(mine["size"])
+    return saved.get("size", "").isdecimal() and int(saved["size"]) < int(mine.get("size", 0))
 
 
 def _against_growth(order: Order, saved: Fields, position: int, safe_sizes: Any) -> str:

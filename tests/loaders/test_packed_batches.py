@@ -3,6 +3,7 @@
 import copy
 import pickle
 
+import numpy as np
 import pytest
 import torch
 
@@ -153,8 +154,9 @@ def test_truncation_keeps_each_documents_start():
     assert sorted(tokens[tokens > 0].tolist()) == [token for document in DOCUMENTS for token in document[:8]]
 
 
-def test_spans_survive_a_pickle():
+def test_spans_compute_as_an_array_and_survive_a_pickle():
     spans = next(iter(sampler()))
+    assert (type(spans[:, 2].sum()), type(spans + 1)) == (np.int64, np.ndarray)
     twin = pickle.loads(pickle.dumps(spans))
     assert (twin.tolist(), twin.last_length) == (spans.tolist(), len(DOCUMENTS[spans[-1, 0]]))
 

@@ -22,6 +22,9 @@ class Spans(np.ndarray):
 
     last_length: int | None = None  # a slice or a copy does not know
 
+    def __array_wrap__(self, array: np.ndarray, *_: Any) -> Any:
+        return np.asarray(array)[()]  # so that a sum is a plain number
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         return np.ndarray.view, (np.asarray(self), Spans), vars(self)
 
