@@ -49,9 +49,7 @@ def test_doctor_passes_every_family(capsys):
 
 def test_doctor_times_finished_work():
     pinned, calls = torch.zeros(10**6, pin_memory=True), iter((1, 2))
-    doctor._seconds(
-        lambda: pinned.copy_(torch.full_like(pinned, next(calls), device="cuda"), True), torch.device("cuda")
-    )
+    doctor._seconds(lambda ones: pinned.copy_(ones * next(calls), True), torch.ones(10**6, device="cuda"))
     assert pinned.clone().cuda()[-1] == 2
 
 
