@@ -1,12 +1,14 @@
 """Time each job on every device beside its peers, and write results.json, results.md and results.png."""
 
 import argparse
+import compileall
 import os
 import warnings
 from pathlib import Path
 
 import torch
 
+import gpusample
 from gpusample.compute.engines import FALLBACK_WARNING
 from gpusample_kernels import plain
 
@@ -39,6 +41,8 @@ def main() -> None:
         parser.error("--device is cuda, but torch sees no CUDA device")
     warnings.filterwarnings("error", FALLBACK_WARNING)  # or the CPU's time would be recorded as the GPU's
     torch.set_num_threads(1)
+    for module in (gpusample, plain):  # as an install does, or every fresh process might compile the sources
+        compileall.compile_dir(Path(module.__file__ or "").parent, quiet=2)
     plain.compiled()  # only the rows of fresh processes start on NumPy
     run = Run(arguments.quick or arguments.tiny, arguments.tiny, arguments.device)
     for name in arguments.only:
