@@ -35,6 +35,7 @@ test-older:
 
 # The oldest versions that the package allows. Installing it must change none of them.
 # This torch brings a Triton that is too old, so the kernels get 3.4 by themselves. Its AMD target needs ROCm.
+# They are also compiled with 3.6, which the H100 had.
 test-floors:
 	$(PYTHON) -m venv .venv/floors
 	$(FLOORS)/pip install -q torch==2.6.0 numpy==1.26.4 numba==0.60.0 hypothesis pandas pytest pytest-timeout pytest-xdist torchdata
@@ -45,6 +46,8 @@ test-floors:
 	$(FLOORS)/python -m pytest -q -n 2 tests/functions/test_tracing.py -k "not inductor"
 	$(FLOORS)/pip install -q --no-deps --upgrade --target .venv/floors/triton triton==3.4.0
 	PYTHONPATH="$(CURDIR)/.venv/floors/triton" $(FLOORS)/python -m pytest -q -n 2 --dist worksteal tests/kernels -k "not gfx942"
+	$(FLOORS)/pip install -q --no-deps --upgrade --target .venv/floors/triton triton==3.6.0
+	PYTHONPATH="$(CURDIR)/.venv/floors/triton" $(FLOORS)/python -m pytest -q tests/kernels/test_compiled.py -k 90
 
 lint: .venv/.lint .venv/.test .venv/.bench
 	$(BIN)/ruff check .

@@ -352,7 +352,7 @@ def _short_kernel(
     SIZE: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Every pass and then the draws, for one stretch that fits in registers. All programs write the same state."""
-    items, one = tl.arange(0, SIZE), tl.full([], 1, tl.uint64)
+    items, one = tl.arange(0, SIZE), tl.minimum(u64(size), 1)  # Triton 3.6 crashes on a loop that it knows never runs
     bits = load_bits(weights_ptr + items, items < size.to(tl.int32))
     largest = tl.max(bits)
     reject((word_ptr, waits), (largest == 0) | is_bad(largest), BAD_WEIGHTS)

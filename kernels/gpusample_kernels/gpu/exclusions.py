@@ -70,7 +70,8 @@ def _exclude_kernel(
 ) -> None:  # fmt: skip
     """`length` is that of `indices`, or of each of its rows if it is a matrix."""
     SORTED: tl.constexpr = starts_ptr is not None
-    (row, first), lanes = share_of_row(width, WARP), tl.arange(0, WARP)
+    row, first = share_of_row(width, WARP)
+    lanes = tl.arange(0, WARP)
     start, size, outside = row * length.to(tl.int64), length.to(tl.int64), row < 0
     if SORTED:
         start, size, outside = bounds_of(starts_ptr, sizes_ptr, row, length)

@@ -77,7 +77,7 @@ def _candidates(source: tl.tuple, places: tl.tensor, end: tl.tensor, MERGE: tl.c
 @triton.jit
 def _next_winners(source: tl.tuple, begin: tl.tensor, end: tl.tensor, last: tl.tuple, MERGE: tl.constexpr) -> tl.tuple:
     """The WARP least pairs of a key and its place that come after the `last` pair, in no order."""
-    lanes, (last_key, last_place), first = tl.arange(0, WARP), last, begin
+    lanes, last_key, last_place, first = tl.arange(0, WARP), last[0], last[1], begin
     best, places = tl.full([WARP], NEVER, tl.int64), begin + lanes
     while first < end:
         keys = _candidates(source, first + lanes, end, MERGE)
@@ -145,7 +145,8 @@ def _over_pieces(found_ptr: tl.tensor, pieces: tl.tensor) -> tuple[tl.tensor, tl
 
 @triton.jit
 def _units(weights_ptr: tl.tensor, first: tl.tensor, end: tl.tensor, scaled: tl.tuple) -> tl.tensor:
-    (left, top, shift), items = scaled, first + tl.arange(0, WARP)
+    left, top, shift = scaled
+    items = first + tl.arange(0, WARP)
     return (fixed_point(widened(load_bits(weights_ptr + items, items < end)), left, top) >> shift).to(tl.int64)
 
 
