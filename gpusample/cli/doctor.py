@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import itertools
 import json
 import os
 import platform
@@ -17,11 +18,9 @@ from gpusample_kernels import plain
 
 from .. import __version__
 from ..basics import checks
-from ..compute import answers, selfcheck
-from ..compute.variants import KERNELS
+from ..compute import selfcheck, trials
 from ..devices import choice
 from ..devices.choice import CPU
-from ..orders.base import Kernels
 from .families import FAMILIES, PEERS
 
 MOST = 2**24  # torch.multinomial takes no more weights
@@ -54,17 +53,19 @@ def _seconds(job: Callable[[torch.Tensor], object], weights: torch.Tensor) -> fl
     return min(timeit.repeat(lambda: (job(weights), wait()), number=1, repeat=2))
 
 
-def _examine(name: str, kernels: Kernels, device: torch.device, count: int) -> dict[str, Any]:
-    names, peer, job = FAMILIES[name]
-    for section in dict.fromkeys([*(KERNELS[kernel].section for kernel in names.split()), name]):
-        answers.verify(kernels, device, section)
-    for kernel in names.split() if device.type == "cuda" else ():
-        for variant in KERNELS[kernel].variants:
-            answers.verify_kernel(kernels, device, kernel, variant)
+def _try_kernels(device: torch.device, triton: bool) -> None:
+    kernels = selfcheck.triton_kernels(device) if triton else plain.compiled()
+    for name, variant in itertools.product(trials.TRIALS, trials.VARIANTS):
+        if hasattr(kernels, name):  # a loader's kernels are the GPU's alone
+            trials.verify(kernels, device, name, variant)
+
+
+def _examine(name: str, device: torch.device, count: int, triton: bool) -> dict[str, Any]:
+    peer, job = FAMILIES[name]
     on_host = torch.rand(count, generator=torch.Generator().manual_seed(0), device=CPU) + 0.01
     with mock.patch.dict(os.environ, GPUSAMPLE_BACKEND="cpu"):
         expected, weights = job(on_host).flatten(), on_host.to(device)
-    with mock.patch.dict(os.environ, GPUSAMPLE_BACKEND="cpu" if kernels is plain.compiled() else "triton"):
+    with mock.patch.dict(os.environ, GPUSAMPLE_BACKEND="triton" if triton else "cpu"):
         if not (found := job(weights).flatten().cpu()).equal(expected):
             raise RuntimeError(f"position {int((found != expected).nonzero()[0])} differs from the CPU's")
         return {"seconds": _seconds(job, weights), "peer": peer, "peer_seconds": _seconds(PEERS[peer], weights)}
@@ -88,7 +89,6 @@ def _show(name: str, result: dict[str, Any]) -> None:
 def run(arguments: argparse.Namespace) -> int:
     count, (device, reason) = checks.integer("--count", arguments.count, 3, MOST), _choose(arguments.device)
     triton = device.type == "cuda" or choice.mode() == "triton"
-    load = functools.partial(selfcheck.triton_kernels, device) if triton else plain.compiled
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
     report: dict[str, Any] = {
         "versions": versions(),
@@ -102,11 +102,11 @@ def run(arguments: argparse.Namespace) -> int:
         print(*(f"{name:<12} {version}" for name, version in report["versions"].items()), sep="\n")
         print(f"{'device':<12} {report['device']}, because {reason}\n{'kernels':<12} {report['kernels']}\n")
         print(f"Known answers, then {count:,} indices against the CPU's, then the time:")
-    work: dict[str, Callable[[], dict[str, Any] | None]] = {"feed": lambda: selfcheck.verify_feed(device)}
-    if triton:
-        work["batches"] = lambda: selfcheck.verify_batches(load(), device)
-    for family in FAMILIES:
-        work[family] = functools.partial(lambda family: _examine(family, load(), device, count), family)
+    work: dict[str, Callable[[], Any]] = {
+        "answers": lambda: _try_kernels(device, triton),
+        "feed": lambda: selfcheck.verify_feed(device),
+        **{family: functools.partial(_examine, family, device, count, triton) for family in FAMILIES},
+    }
     for family, check in work.items():
         report["checks"][family] = result = _attempt(check)
         if not arguments.json:

@@ -1,7 +1,7 @@
 """The families of kernels, each with a job for `gpusample doctor` to compare and to time."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -28,12 +28,6 @@ PEERS: dict[str, Job] = {
 SHUFFLE, UNIFORM, WEIGHTED, RACE, FEW = PEERS
 
 
-class Family(NamedTuple):
-    kernels: str  # the names of its functions in gpusample_kernels
-    peer: str  # the nearest that torch has to its job
-    job: Job
-
-
 def _numbers(w: torch.Tensor, each: int = 1) -> torch.Tensor:
     return torch.arange(-(-len(w) // each), device=w.device)
 
@@ -52,26 +46,20 @@ def _priorities(w: torch.Tensor) -> torch.Tensor:
     return sampler.sample(len(w))[0]
 
 
-FAMILIES = {
-    "permutation": Family("block strided", SHUFFLE, lambda w: randperm(len(w), seed=1, device=w.device)),
-    "row_permutations": Family(
-        "row_permutations", SHUFFLE, lambda w: randperm(1024, rows=len(w) // 1024 + 1, seed=1, device=w.device)
-    ),
-    "sized": Family("sized_permutations", SHUFFLE, lambda w: randperm(_numbers(w, 16), count=16, seed=1)),
-    "lookup": Family("lookup", SHUFFLE, lambda w: Permutation(len(w)).inverse(_numbers(w))),
-    "rows": Family("shuffle_rows", SHUFFLE, lambda w: shuffle_slice(_numbers(w), seed=1)),
-    "alias": Family("summarise alias_table alias_draws", WEIGHTED, lambda w: AliasTable(w).sample(len(w), seed=1)),
-    "few_draws": Family("few_draws", FEW, lambda w: multinomial(w, len(w) // 16, True, seed=1)),
-    "ranges": Family(
-        "range_draws", UNIFORM, lambda w: _epoch(WeightedRandomSampler.from_ranges, w, SIZES, SHARES, len(w))
-    ),
-    "race": Family("summarise race", RACE, lambda w: multinomial(w, len(w), seed=1)),
-    "mixture": Family("mixture", UNIFORM, lambda w: _epoch(MixtureSampler, w, SIZES, SHARES, num_samples=len(w))),
-    "windows": Family("windows", SHUFFLE, lambda w: _epoch(ChunkSampler.even, w, len(w), len(w) // 99 + 1, lanes=8)),
-    "row_draws": Family("row_draws", WEIGHTED, lambda w: multinomial(w[None], len(w), True, seed=1)),
-    "ragged": Family("ragged_draws", WEIGHTED, _ragged),
-    "exclusions": Family(
-        "exclude", WEIGHTED, lambda w: AliasTable(w).sample(len(w), exclude=_numbers(w)[:, None], seed=1)
-    ),
-    "priorities": Family("update_priorities priority_draws", WEIGHTED, _priorities),
+FAMILIES: dict[str, tuple[str, Job]] = {  # each with the nearest that torch has
+    "permutation": (SHUFFLE, lambda w: randperm(len(w), seed=1, device=w.device)),
+    "row_permutations": (SHUFFLE, lambda w: randperm(1024, rows=len(w) // 1024 + 1, seed=1, device=w.device)),
+    "sized": (SHUFFLE, lambda w: randperm(_numbers(w, 16), count=16, seed=1)),
+    "lookup": (SHUFFLE, lambda w: Permutation(len(w)).inverse(_numbers(w))),
+    "rows": (SHUFFLE, lambda w: shuffle_slice(_numbers(w), seed=1)),
+    "alias": (WEIGHTED, lambda w: AliasTable(w).sample(len(w), seed=1)),
+    "few_draws": (FEW, lambda w: multinomial(w, len(w) // 16, True, seed=1)),
+    "ranges": (UNIFORM, lambda w: _epoch(WeightedRandomSampler.from_ranges, w, SIZES, SHARES, len(w))),
+    "race": (RACE, lambda w: multinomial(w, len(w), seed=1)),
+    "mixture": (UNIFORM, lambda w: _epoch(MixtureSampler, w, SIZES, SHARES, num_samples=len(w))),
+    "windows": (SHUFFLE, lambda w: _epoch(ChunkSampler.even, w, len(w), len(w) // 99 + 1, lanes=8)),
+    "row_draws": (WEIGHTED, lambda w: multinomial(w[None], len(w), True, seed=1)),
+    "ragged": (WEIGHTED, _ragged),
+    "exclusions": (WEIGHTED, lambda w: AliasTable(w).sample(len(w), exclude=_numbers(w)[:, None], seed=1)),
+    "priorities": (WEIGHTED, _priorities),
 }

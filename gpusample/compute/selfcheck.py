@@ -14,8 +14,7 @@ from ..devices.choice import CPU
 from ..devices.errors import Unusable
 from ..devices.feed import feed
 from ..orders.base import Kernels
-from . import answers
-from .variants import KERNELS
+from . import trials
 
 OLDEST_TRITON = (3, 4)
 
@@ -37,22 +36,7 @@ def verify_feed(device: torch.device) -> None:
     size, turns = 2**14, 5
     blocks = feed(streams.link(device), count_up, ((i * size, size) for i in range(turns)))
     if not torch.cat([block.clone() for block in blocks]).equal(torch.arange(size * turns, device=CPU)):
-        raise answers.WrongAnswer("blocks reached the host damaged")
-
-
-def verify_batches(kernels: Kernels, device: torch.device) -> None:
-    """A loader's kernels give no order of their own, so torch's indexing and plain arithmetic give their answers."""
-    positions = kernels.step_positions(torch.tensor(5, device=device), 200, 5, 2, 1198, 2, 3)
-    if positions.tolist() != [2 * 1198 + (2 + 3 * i) % 1198 for i in range(200, 400)]:
-        raise answers.WrongAnswer("a step's positions are wrong")
-    table = torch.arange(4000 * 12, dtype=torch.int32, device=device).view(4000, 12)
-    tensors = table, table[:, 1:10:2], table[:, 0].byte()
-    for rows, tensor in zip(kernels.gatherer(tensors)(positions, 3, 190), tensors, strict=True):
-        if not rows.equal(tensor[positions[3:193]]):
-            raise answers.WrongAnswer("a batch's rows are wrong")
-
-
-_OF_BATCHES = "gatherer", "step_positions"
+        raise trials.WrongAnswer("blocks reached the host damaged")
 
 
 class CheckedKernels:
@@ -67,16 +51,12 @@ class CheckedKernels:
         try:
             self._kernels = triton_kernels(device)
         except Exception as error:
-            self._faults = dict.fromkeys([*KERNELS, *_OF_BATCHES, "feed"], f"Triton cannot be loaded: {error}")
+            self._faults = dict.fromkeys([*trials.TRIALS, "feed"], f"Triton cannot be loaded: {error}")
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        if name in KERNELS:
-            variant = KERNELS[name].variants[0]
-            self._check(name, lambda: answers.verify_kernel(self._kernels, self._device, name, variant))
-        elif name in _OF_BATCHES:
-            self._check(name, lambda: verify_batches(self._kernels, self._device))
-        else:
+        if name not in trials.TRIALS:
             raise AttributeError(name)
+        self._check(name, lambda: trials.verify(self._kernels, self._device, name))
         setattr(self, name, function := getattr(self._kernels, name))
         return function
 

@@ -250,9 +250,9 @@ def test_launched_ranks_need_their_own_names_and_room_for_all(monkeypatch, capsy
 
 def test_doctor_checks_and_times_every_family():
     report = json.loads(command("doctor --json --count 1e5").stdout)
-    assert set(report["checks"]) == {"feed", *FAMILIES}
+    assert set(report["checks"]) == {"answers", "feed", *FAMILIES}
     assert report["ok"] and report["reason"] and report["versions"]["gpusample"] == gs.__version__
-    assert all(check["seconds"] > 0 for name, check in report["checks"].items() if name != "feed")
+    assert all(check["seconds"] > 0 for name, check in report["checks"].items() if name in FAMILIES)
 
 
 def test_doctor_refuses_a_device_that_has_no_kernels(capsys):
@@ -263,7 +263,7 @@ def test_doctor_refuses_a_device_that_has_no_kernels(capsys):
     )
 
 
-@pytest.mark.parametrize(("shortest", "cause"), [(0, "known answer 0"), (3000, "differs from the CPU's")])
+@pytest.mark.parametrize(("shortest", "cause"), [(0, "known answer"), (3000, "differs from the CPU's")])
 def test_doctor_exits_with_1_on_a_mismatch(monkeypatch, capsys, shortest, cause):
     def draws(out, table, key, span, positions=None, right=cpu.range_draws):
         right(out, table, key + next(calls) * (len(out) >= shortest), span, positions)
@@ -272,4 +272,4 @@ def test_doctor_exits_with_1_on_a_mismatch(monkeypatch, capsys, shortest, cause)
     monkeypatch.setattr(cpu, "range_draws", draws)
     assert call("doctor --device cpu --count 9000") == 1
     failed = [line for line in capsys.readouterr().out.splitlines() if "FAILED" in line]
-    assert len(failed) == 1 and failed[0].startswith("ranges") and cause in failed[0]
+    assert [line.split()[0] for line in failed] == ["answers"] * (not shortest) + ["ranges"] and cause in failed[0]

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import gpusample as gs
-from gpusample.compute import answers, dispatch, placement, selfcheck
+from gpusample.compute import dispatch, placement, selfcheck, trials
 from gpusample.compute.placement import GPU_WORTH
 from gpusample.devices import choice, feed, streams
 from gpusample_kernels import cpu
@@ -81,14 +81,14 @@ def test_a_host_tensor_is_filled_block_by_block(pinned):
 def pretend(monkeypatch, unchecked, short_epochs_use_the_gpu):
     """A GPU for "auto" to find, whose kernels are the CPU's twins and whose copies are late."""
     gpu = types.SimpleNamespace(kernels=types.SimpleNamespace(**vars(cpu)), link=LateLink())
-    trial = answers.Trial
+    trial = trials.Trial
     monkeypatch.delenv("GPUSAMPLE_BACKEND", raising=False)
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     for name in ("is_current_stream_capturing", "get_sync_debug_mode", "synchronize"):
         monkeypatch.setattr(torch.cuda, name, lambda *_: False)
     monkeypatch.setattr(choice, "gpu_in_use", lambda: GPU)
     monkeypatch.setattr(selfcheck, "triton_kernels", lambda device: gpu.kernels)
-    monkeypatch.setattr(answers, "Trial", lambda kernels, device, *case: trial(kernels, choice.CPU, *case))
+    monkeypatch.setattr(trials, "Trial", lambda kernels, device, *case: trial(kernels, choice.CPU, *case))
     monkeypatch.setattr(streams, "link", lambda device: gpu.link)
     monkeypatch.setattr(streams, "wait_until_writable", lambda *_: None)
     return gpu
@@ -138,7 +138,7 @@ def no_wait(gpu, monkeypatch):
     gpu.link.send = lambda *arguments: (send(*arguments), lambda: None)[1]
 
 
-FAULTS = [(no_triton, "No module"), (wrong_bits, "known answer 0"), (no_compile, "ptxas"), (no_wait, "damaged")]
+FAULTS = [(no_triton, "No module"), (wrong_bits, "known answer"), (no_compile, "ptxas"), (no_wait, "damaged")]
 
 
 @pytest.mark.parametrize(("fault", "cause"), FAULTS)

@@ -177,7 +177,7 @@ def test_a_copy_that_a_capture_forbids_marks_no_kernel_as_faulty(unchecked, monk
         raise RuntimeError("Cannot copy between CPU and CUDA tensors during CUDA graph capture unless it is pinned")
 
     with monkeypatch.context() as patch:
-        patch.setattr("gpusample.compute.answers.verify_kernel", forbidden)
+        patch.setattr("gpusample.compute.trials.verify", forbidden)
         with pytest.warns(RuntimeWarning, match="must wait for the next call"):
             gs.randperm(9, seed=1, device="cuda")
     monkeypatch.setenv("GPUSAMPLE_BACKEND", "triton")

@@ -1,6 +1,5 @@
 """Compile every Triton kernel for one target, as it is really launched, and print what each uses as JSON."""
 
-import contextlib
 import json
 import re
 import subprocess
@@ -13,8 +12,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import mangle_type
 
-from gpusample.compute.answers import WrongAnswer, verify_kernel
-from gpusample.compute.variants import KERNELS
+from gpusample.compute import trials
 from gpusample_kernels import gpu, spec
 from gpusample_kernels.gpu._jit import OPTIONS
 
@@ -64,19 +62,13 @@ for name, module in list(sys.modules.items()):
     if name.startswith("gpusample_kernels.gpu.") and hasattr(module, "launch"):
         module.launch = compile_instead
 
-for name, kernel in KERNELS.items():
-    for variant in kernel.variants:
-        with contextlib.suppress(WrongAnswer):  # nothing runs
-            verify_kernel(gpu, torch.device("cpu"), name, variant)
-for dtype in (torch.float32, torch.float64):  # a check stops at a wrong answer, before the cases that go other ways
-    for shape, count in (((2, 9), 2), ((9000, 9), 1), ((2, 600), 2), ((2, 9000), 2), ((2, 9000), 900)):
+for name in trials.TRIALS:
+    for variant in trials.VARIANTS:
+        trials.fingerprint(gpu, torch.device("cpu"), name, variant)  # nothing runs
+for dtype in (torch.float32, torch.float64):  # sizes that take other constants
+    for shape, count in (((9000, 9), 1), ((2, 600), 2), ((2, 9000), 2), ((2, 9000), 900)):
         gpu.row_draws(torch.ones(shape, dtype=dtype), count, False, 0, 0, 0)
-    for size, count in ((9, 2), (2000, 2), (2**16, 2), (2**16, 2000)):
-        gpu.few_draws(torch.ones(size, dtype=dtype), count, 0, 0)
-        gpu.race(torch.ones(size, dtype=dtype), count, 0, 0)
-    gpu.ragged_draws(torch.ones(9, dtype=dtype), *torch.ones(2, 2, dtype=torch.int64), 2, True, 0, 0)
-gpu.exclude(torch.ones(2, 2, dtype=torch.int64), *torch.ones(4, 2, dtype=torch.int64), 0, torch.tensor([0, 1]))
+    gpu.few_draws(torch.ones(2000, dtype=dtype), 2, 0, 0)
+    gpu.race(torch.ones(2**16, dtype=dtype), 2000, 0, 0)
 gpu.block(torch.empty(2**23, dtype=torch.int64), spec.network(2**23, 0), 0, 0, 1)
-indices = gpu.step_positions(torch.tensor(0), 8, 9, 9, 99, 0, 1)
-gpu.gatherer([torch.ones(9, 8), torch.ones(9, 3, dtype=torch.bool), torch.ones(9, dtype=torch.bfloat16)])(indices, 0, 8)
 print(json.dumps(reports))

@@ -3,21 +3,13 @@ import inspect
 import pytest
 import torch
 
+import answers
 import gpusample as gs
 import reference
-from gpusample.compute import answers
-from gpusample.compute.variants import KERNELS
+from gpusample.compute.trials import TRIALS
 from gpusample_kernels import cpu
 
 CASES = [pytest.param(f, c, id=f"{f}-{i}") for f, cases in answers.sections().items() for i, c in enumerate(cases)]
-ALONE = {kernel.section for kernel in KERNELS.values()}
-
-
-def marked(case):
-    """The shortest case of a section that tests a kernel alone is `brief`."""
-    family, own = case.values
-    least = min(answers.sections()[family], key=lambda one: one.get("count", 1) + one.get("repeat", 0))
-    return pytest.param(*case.values, id=case.id, marks=[pytest.mark.brief] * (own is least and family in ALONE))
 
 
 @pytest.mark.parametrize(("family", "case"), CASES)
@@ -25,9 +17,9 @@ def test_the_plain_python_format_gives_the_known_answer(family, case):
     assert case == case | reference.answer(family, case)
 
 
-@pytest.mark.parametrize(("family", "case"), list(map(marked, CASES)))
+@pytest.mark.parametrize(("family", "case"), CASES)
 def test_every_backend_gives_the_known_answer(kernels, device, family, case):
-    indices = answers.COMPUTED_BY[family](answers.Trial(kernels, device, case, answers.usual_variant(case)))
+    indices = answers.COMPUTED_BY[family](answers.Trial(kernels, device, case))
     assert indices[:4] == case["first"]
     assert answers.fingerprint(indices) == case["fingerprint"]
 
@@ -38,10 +30,10 @@ ORDER_CASES = [case for case in CASES if case.values[0] in ORDERS]
 
 @pytest.mark.parametrize(("family", "case"), ORDER_CASES)
 def test_an_order_gives_the_known_answer_at_any_positions(kernels, device, family, case, monkeypatch):
-    compute, variant = answers.COMPUTED_BY[family], answers.usual_variant(case)
-    whole = torch.tensor(compute(answers.Trial(cpu, torch.device("cpu"), case, variant)))
+    compute = answers.COMPUTED_BY[family]
+    whole = torch.tensor(compute(answers.Trial(cpu, torch.device("cpu"), case)))
     monkeypatch.setattr(answers, "_read", lambda trial, order: order)
-    order = compute(answers.Trial(kernels, device, case, variant))
+    order = compute(answers.Trial(kernels, device, case))
     picks = torch.randint(len(whole), (75,), generator=torch.Generator().manual_seed(0))
     for some in (picks, picks[picks > len(whole) // 2]):
         positions = (case["start"] + case["step"] * some).to(device)
@@ -73,8 +65,7 @@ def test_philox_matches_its_published_answers(kernels, device, counter, key, exp
 
 
 def test_the_twins_have_the_same_signatures(kernels):
-    assert kernels.__all__ == cpu.__all__
-    for name in cpu.__all__:
+    for name in TRIALS.keys() - {"gatherer", "step_positions"}:
         assert inspect.signature(getattr(kernels, name)) == inspect.signature(getattr(cpu, name))
 
 

@@ -3,8 +3,9 @@
 import pytest
 import torch
 
+import answers
 import gpusample as gs
-from gpusample.compute import answers, engines
+from gpusample.compute import engines
 from gpusample_kernels import plain
 from support import SAMPLERS, python
 
@@ -17,10 +18,9 @@ CASES = [(family, case) for family in ("permutation", "lookup") for case in answ
 def test_numpy_alone_gives_the_known_answer(family, case, dtype, monkeypatch):
     monkeypatch.setattr(plain, "indices_left", 10**12)
     monkeypatch.setattr(plain, "compiled", None)
-    variant = answers.usual_variant(case)
     if dtype is torch.int32 and family == "permutation" and max(case["first"]) < 2**24:
-        variant = variant._replace(out=variant.out._replace(dtype=dtype))
-    indices = answers.COMPUTED_BY[family](answers.Trial(plain, torch.device("cpu"), case, variant))
+        case = case | {"out": "int32"}
+    indices = answers.COMPUTED_BY[family](answers.Trial(plain, torch.device("cpu"), case))
     assert (indices[:4], answers.fingerprint(indices)) == (case["first"], case["fingerprint"])
 
 

@@ -8,22 +8,39 @@ import pytest
 import torch
 
 import gpusample as gs
-from gpusample.cli.families import FAMILIES
-from gpusample.compute import answers, dispatch, engines, selfcheck
-from gpusample.compute.variants import KERNELS
+from gpusample.compute import dispatch, engines, selfcheck, trials
 from gpusample.devices import choice
 from gpusample_kernels import cpu
 from support import ROOT, no_sync
 
 
-def test_every_kernel_has_a_check_and_is_in_one_of_doctors_families():
-    assert {name for family in FAMILIES.values() for name in family.kernels.split()} == set(cpu.__all__) == set(KERNELS)
+def test_every_kernel_has_a_trial(triton_device):
+    kernels = vars(selfcheck.triton_kernels(triton_device))
+    assert {name for name, one in kernels.items() if isinstance(one, types.FunctionType)} == set(trials.TRIALS)
 
 
-@pytest.mark.parametrize("name", KERNELS)
-def test_every_variant_gives_the_known_answers(triton_device, name):
-    for variant in KERNELS[name].variants:
-        answers.verify_kernel(selfcheck.triton_kernels(triton_device), triton_device, name, variant)
+# A loader's kernels have no twins on the CPU.
+PLAIN = types.SimpleNamespace(
+    **vars(cpu),
+    gatherer=lambda tensors: lambda indices, first, count: [one[indices[first : first + count]] for one in tensors],
+    step_positions=lambda step, count, most, steps, length, rank, world: (
+        step // steps * length + (rank + world * (step % steps * count + torch.arange(count))) % length
+    ),
+)
+
+
+@pytest.mark.parametrize("name", trials.TRIALS)
+def test_a_trials_hash_is_what_the_cpu_gives_for_good_input(name):
+    for variant in trials.VARIANTS:
+        trials.verify(PLAIN, choice.CPU, name, variant)
+    results = trials.TRIALS[name](trials.Trial(getattr(PLAIN, name), choice.CPU, trials.Variant()))
+    assert all(len(result.unique()) > 1 for result in results if result.shape != (4,))
+
+
+@pytest.mark.parametrize("variant", [pytest.param(0, marks=pytest.mark.brief), *range(1, len(trials.VARIANTS))])
+@pytest.mark.parametrize("name", trials.TRIALS)
+def test_every_variant_gives_the_known_answer(triton_device, name, variant):
+    trials.verify(selfcheck.triton_kernels(triton_device), triton_device, name, trials.VARIANTS[variant])
 
 
 @pytest.mark.gpu
@@ -36,7 +53,7 @@ def test_the_self_checks_launch_every_kernel_that_there_is(unchecked, monkeypatc
     for name, module in list(sys.modules.items()):
         if name.startswith("gpusample_kernels.gpu.") and hasattr(module, "launch"):
             monkeypatch.setattr(module, "launch", recording(module.launch))
-    for name in [*KERNELS, "gatherer"]:
+    for name in trials.TRIALS:
         getattr(kernels, name)
     source = "".join(path.read_text() for path in (ROOT / "kernels/gpusample_kernels/gpu").glob("*.py"))
     assert launched == set(re.findall(r"@kernel\ndef (\w+)", source))
@@ -44,7 +61,7 @@ def test_the_self_checks_launch_every_kernel_that_there_is(unchecked, monkeypatc
 
 def test_a_kernel_is_checked_once_and_is_then_called_directly(triton_device, unchecked, monkeypatch):
     checked = []
-    monkeypatch.setattr(answers, "verify_kernel", lambda kernels, device, name, variant: checked.append(name))
+    monkeypatch.setattr(trials, "verify", lambda kernels, device, name: checked.append(name))
     for dtype in (torch.int64, torch.int32, torch.int64):
         gs.randperm(9, seed=1, dtype=dtype, device=triton_device)
     assert checked == ["block"]
@@ -59,7 +76,7 @@ def test_a_fault_in_a_later_column_is_found(triton_device, unchecked, monkeypatc
         out[:, 1:] = 0
 
     monkeypatch.setattr("gpusample_kernels.gpu.shuffle_rows", shuffle_rows)
-    with pytest.raises(RuntimeError, match="known answer 0 of 'rows' is wrong"):
+    with pytest.raises(RuntimeError, match="known answer of 'shuffle_rows'"):
         gs.shuffle_slice(torch.ones(4, 12, device=triton_device))
 
 

@@ -8,30 +8,7 @@ from .permutation import block, lookup, strided
 from .race import race
 from .ragged import ragged_draws
 from .ranges import range_draws
-from .rows import row_permutations, shuffle_rows, sized_permutations
-from .rows import scatter_rows as scatter_rows  # the CPU's alone
+from .rows import row_permutations, scatter_rows, shuffle_rows, sized_permutations
 from .sums import priority_draws, row_draws, update_priorities
 from .weights import summarise
 from .windows import windows
-
-__all__ = [
-    "alias_draws",
-    "alias_table",
-    "block",
-    "exclude",
-    "few_draws",
-    "lookup",
-    "mixture",
-    "priority_draws",
-    "race",
-    "ragged_draws",
-    "range_draws",
-    "row_draws",
-    "row_permutations",
-    "shuffle_rows",
-    "sized_permutations",
-    "strided",
-    "summarise",
-    "update_priorities",
-    "windows",
-]

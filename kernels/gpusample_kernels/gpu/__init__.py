@@ -1,8 +1,7 @@
 """The kernels in Triton. Each is launched on the current stream of its tensors' device."""
 
 from .alias import alias_draws, alias_table, few_draws
-from .batches import gatherer as gatherer  # these two are the GPU's alone
-from .batches import step_positions as step_positions
+from .batches import gatherer, step_positions
 from .exclusions import exclude
 from .mixture import mixture
 from .permutation import block, lookup, strided
@@ -14,25 +13,3 @@ from .rows import row_permutations, shuffle_rows, sized_permutations
 from .sums import row_draws
 from .weights import summarise
 from .windows import windows
-
-__all__ = [
-    "alias_draws",
-    "alias_table",
-    "block",
-    "exclude",
-    "few_draws",
-    "lookup",
-    "mixture",
-    "priority_draws",
-    "race",
-    "ragged_draws",
-    "range_draws",
-    "row_draws",
-    "row_permutations",
-    "shuffle_rows",
-    "sized_permutations",
-    "strided",
-    "summarise",
-    "update_priorities",
-    "windows",
-]

@@ -207,7 +207,8 @@ def ragged_draws(
 ) -> tuple[torch.Tensor, bool]:
     """`count` draws from each row, and -1 where it has no more. A row outside the weights is bad."""
     rows, width = sizes.shape[0], 1 if replacement else count
-    spare = min(MOST_SPARE, 1 + 2**22 // width)  # which bounds the memory for their winners
+    needed = rows * weights.shape[0] >> LEAST_PIECE_BITS.value  # if every row were all the weights
+    spare = 1 + min(MOST_SPARE, needed, 2**22 // width)  # the last bounds the memory for their winners
     verdict, found = Verdict(out := sizes.new_empty(rows, count), waits), sizes.new_empty(2, rows + spare, width)
     tensors = out, verdict.word, found, weights, starts, sizes, sizes.cumsum(0), *counter_parts(counter)
     arguments = *tensors, verdict.waits, weights.shape[0], rows, spare, count, key
