@@ -1,6 +1,7 @@
 """What records a program: torch's tracers, which cannot see a kernel write, and CUDA graphs, which cannot wait."""
 
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -11,20 +12,27 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _MODES = [getattr(torch._C._TorchDispatchModeKey, name) for name in ("FAKE", "PROXY", "FUNCTIONAL")]
 
 
-def active() -> bool:
-    """Whether this runs under `torch.compile`, `make_fx`, fake tensors, `torch.jit.trace` or `torch.func`."""
-    return torch.compiler.is_compiling() or bool(
-        torch._C._functorch.peek_interpreter_stack()
-        or torch._C._is_tracing()
-        or (torch._C._len_torch_dispatch_stack() and any(map(torch._C._get_dispatch_mode, _MODES)))
+class _Operator(threading.local):
+    running = False
+
+
+operator = _Operator()  # a traced call comes back through its operator, and must then do its work
+
+
+def _recording() -> bool:
+    return torch._C._is_tracing() or bool(
+        torch._C._len_torch_dispatch_stack() and any(map(torch._C._get_dispatch_mode, _MODES))
     )
 
 
+def active() -> bool:
+    """Whether this runs under `torch.compile`, `make_fx`, fake tensors, `torch.jit.trace` or `torch.func`."""
+    traced = torch.compiler.is_compiling() or torch._C._functorch.peek_interpreter_stack() or _recording()
+    return bool(traced) and (torch.compiler.is_dynamo_compiling() or not operator.running)
+
+
 def refuse_recording() -> None:
-    if not torch.compiler.is_dynamo_compiling() and (
-        torch._C._is_tracing()
-        or (torch._C._len_torch_dispatch_stack() and any(map(torch._C._get_dispatch_mode, _MODES)))
-    ):
+    if not torch.compiler.is_dynamo_compiling() and _recording():
         raise RuntimeError(
             "a gpusample sampler's tensors cannot be traced or fake: draw them outside and pass them in, or call "
             "randperm or multinomial, which can"

@@ -70,35 +70,13 @@ def multinomial(
     if (weights is None) == (input is None):
         raise TypeError("multinomial needs the weights once: as its first argument, as weights= or as input=")
     weights = input if weights is None else weights
-    if type(non_blocking) is not bool:
-        non_blocking = checks.flag("non_blocking", non_blocking)
-    if not tracers.active():
-        arguments = weights, starts, sizes, num_samples, replacement, non_blocking, dtype, device
-        return _multinomial(seed, counter, *arguments, generator, out)
-    values = weights.detach() if isinstance(weights, torch.Tensor) else torch.as_tensor(weights, dtype=torch.float64)
-    place, bounds = operators.placing(device, dtype, out, values.device), operators.tensors(starts, sizes)
-    arguments = values, bounds[0], bounds[1], operators.whole(num_samples), replacement, non_blocking, *place
-    return _traced_multinomial(seed, generator, counter, not non_blocking, *arguments, out=out)
-
-
-def _multinomial(
-    seed: int | None,
-    counter: Any,
-    weights: Any,
-    starts: Any,
-    sizes: Any,
-    num_samples: int | None,
-    replacement: bool,
-    non_blocking: bool,
-    dtype: torch.dtype | None,
-    device: Device | None,
-    generator: torch.Generator | None = None,
-    out: torch.Tensor | None = None,
-) -> torch.Tensor:
-    seed = seeds.check(seed, generator)
-    count = checks.integer("num_samples", num_samples)
-    if type(replacement) is not bool:
-        replacement = checks.flag("replacement", replacement)
+    replacement, non_blocking = checks.flag("replacement", replacement), checks.flag("non_blocking", non_blocking)
+    if tracers.active():
+        given = weights.detach() if isinstance(weights, torch.Tensor) else torch.as_tensor(weights, dtype=torch.float64)
+        traced = given, *operators.tensors(starts, sizes), operators.whole(num_samples), replacement, non_blocking
+        place = operators.placing(device, dtype, out, given.device)
+        return _traced_multinomial(seed, generator, counter, not non_blocking, *traced, *place, out=out)
+    seed, count = seeds.check(seed, generator), checks.integer("num_samples", num_samples)
     hint = weights.device if isinstance(weights, torch.Tensor) else getattr(generator, "device", None)
     no_edges = sizes is not None and not len(weights)
     values = torch.empty(0, device=hint) if no_edges else as_weights(weights, in_step=True)
@@ -137,12 +115,11 @@ def _multinomial(
 
 _traced_multinomial = operators.operator(
     "multinomial",
-    "Tensor weights, Tensor? starts, Tensor? sizes, SymInt count, bool replacement, bool non_blocking, "
-    "ScalarType dtype, str device",
-    _multinomial,
-    lambda weights, starts, _, count, __, ___, dtype, device: torch.empty(
-        (*(weights.shape[:-1] if starts is None else starts.shape), count), dtype=dtype, device=device
+    "Tensor weights, Tensor? starts, Tensor? sizes, SymInt count, bool replacement, bool non_blocking",
+    lambda weights, starts, sizes, count, replacement, non_blocking, **rest: multinomial(
+        weights, count, replacement, starts=starts, sizes=sizes, non_blocking=non_blocking, **rest
     ),
+    lambda weights, starts, _, count, *__: (*(weights.shape[:-1] if starts is None else starts.shape), count),
 )
 
 
@@ -213,67 +190,59 @@ class AliasTable:
         Returns:
             What `multinomial` draws with replacement from the same weights, seed and counter, in that shape.
         """
-        sizes = shape if isinstance(shape, (tuple, list)) else (shape,)
+        shape, table = shape if isinstance(shape, (tuple, list)) else (shape,), self._table
         parts: Any = exclude if isinstance(exclude, tuple) else (exclude, None, None)
         if len(parts) != 3 or (parts[1] is None) != (parts[2] is None):
             raise TypeError("exclude must be a matrix, or a tuple of three vectors: (indices, starts, sizes)")
-        if not tracers.active():
-            return _sample(
-                seed, counter, self._table, sizes, parts[0], parts[1], parts[2], None, self._device, generator, out
-            )
-        arguments = [operators.whole(size) for size in sizes], *operators.tensors(*parts)
-        place = operators.placing(self._device, None, out)
-        return _traced_sample(seed, generator, counter, False, self._table, *arguments, *place, out=out)
+        if tracers.active():
+            arguments = table, [operators.whole(size) for size in shape], *operators.tensors(*parts)
+            place = operators.placing(self._device, None, out)
+            return _traced_sample(seed, generator, counter, False, *arguments, *place, out=out)
+        seed, shape, target = seeds.check(seed, generator), tuple(map(_length, shape)), Target(table.device)
+        if table.is_cuda and forks.depth:
+            forks.refuse_parents_weights()
+        if out is not None:
+            counter, *parts = apart_from(out, counter, *parts)
+        rows = shape[0] if shape else None
+        if exclude is not None:
+            require_signed(checks.index_dtype(None, out, 0))
+            parts = _exclusions(rows or 0, *parts)
+        out, _ = destination(shape, table.shape[0], None, None, out, self._device)
+        if type(counter) is not int or counter:
+            counter = counter_for(counter, out, target, rows, shifted=False)
+        seed = seeds.for_result(out, generator) if seed is None else seed
+        if table.is_cuda:
+            streams.lend(table)
+        width = max(1, out.numel() // (rows or 1)) if getattr(counter, "ndim", 0) else 2**63
+        direct = exclude is None or (out.dtype is torch.int64 and out.is_contiguous() and out.device == table.device)
+        drawn = out if direct else torch.empty(shape, dtype=torch.int64, device=table.device)
+        if alias_draws := dispatch.ready("alias_draws", drawn, target):
+            alias_draws(drawn.view(-1), table, seeds.key(b"alias", seed), Span(0, 0, 1, width), None, counter)
+        else:
+            dispatch.fill(alias_job(table, seed, counter, width), drawn, target)
+        if exclude is None or not out.numel() or out.is_meta:
+            return out
+        drawn = without_excluded(drawn.view(shape[0], -1), table, parts, seed, counter)
+        return out if drawn.data_ptr() == out.data_ptr() else out.copy_(drawn.view(shape))
 
 
-def _sample(
-    seed: int | None,
-    counter: Any,
-    table: torch.Tensor,
-    lengths: Sequence[Any],
-    excluded: Any,
-    starts: Any,
-    sizes: Any,
-    dtype: torch.dtype | None,
-    device: Device,
-    generator: torch.Generator | None = None,
-    out: torch.Tensor | None = None,
-) -> torch.Tensor:
-    seed, shape, target = seeds.check(seed, generator), tuple(map(_length, lengths)), Target(table.device)
-    if table.is_cuda and forks.depth:
-        forks.refuse_parents_weights()
-    if out is not None:
-        counter, excluded, starts, sizes = apart_from(out, counter, excluded, starts, sizes)
-    rows = shape[0] if shape else None
-    if excluded is not None:
-        require_signed(checks.index_dtype(dtype, out, 0))
-        bounds = [
-            x if x is None else integers_for("exclude's starts and sizes", x, 1, rows or 0) for x in (starts, sizes)
-        ]
-        excluded = integers_for("exclude", excluded, *((2, rows or 0) if starts is None else (1, None)))
-    out, _ = destination(shape, table.shape[0], None, dtype, out, torch.device(device))
-    if type(counter) is not int or counter:
-        counter = counter_for(counter, out, target, rows, shifted=False)
-    seed = seeds.for_result(out, generator) if seed is None else seed
-    if table.is_cuda:
-        streams.lend(table)
-    width = max(1, out.numel() // (rows or 1)) if getattr(counter, "ndim", 0) else 2**63
-    direct = excluded is None or (out.dtype is torch.int64 and out.is_contiguous() and out.device == table.device)
-    drawn = out if direct else torch.empty(shape, dtype=torch.int64, device=table.device)
-    if alias_draws := dispatch.ready("alias_draws", drawn, target):
-        alias_draws(drawn.view(-1), table, seeds.key(b"alias", seed), Span(0, 0, 1, width), None, counter)
-    else:
-        dispatch.fill(alias_job(table, seed, counter, width), drawn, target)
-    if excluded is None or not out.numel() or out.is_meta:
-        return out
-    drawn = without_excluded(drawn.view(shape[0], -1), table, (excluded, *bounds), seed, counter)
-    return out if drawn.data_ptr() == out.data_ptr() else out.copy_(drawn.view(shape))
+def _exclusions(rows: int, indices: Any, starts: Any, sizes: Any) -> tuple[torch.Tensor | None, ...]:
+    if starts is None:
+        return integers_for("exclude", indices, 2, rows), None, None
+    bounds = (integers_for("exclude's starts and sizes", one, 1, rows) for one in (starts, sizes))
+    return integers_for("exclude", indices, 1, None), *bounds
+
+
+def _sample(table: torch.Tensor, shape: Any, *parts: Any, dtype: torch.dtype, device: str, **rest: Any) -> torch.Tensor:
+    (twin := object.__new__(AliasTable)).__dict__.update(_table=table, _device=torch.device(device))
+    out = None if dtype is torch.int64 else torch.empty(0, dtype=dtype, device=device)
+    return twin.sample(shape, exclude=None if parts[0] is None else parts, out=out, **rest)
 
 
 _length = functools.partial(checks.integer, "shape")
 _traced_sample = operators.operator(
     "alias_sample",
-    "Tensor table, SymInt[] shape, Tensor? excluded, Tensor? starts, Tensor? sizes, ScalarType dtype, str device",
+    "Tensor table, SymInt[] shape, Tensor? excluded, Tensor? starts, Tensor? sizes",
     _sample,
-    lambda table, shape, *rest: torch.empty(shape, dtype=rest[-2], device=rest[-1]),
+    lambda table, shape, *_: shape,
 )

@@ -6,38 +6,46 @@ from typing import Any
 
 import torch
 
-from ..basics import seeds
+from ..basics import seeds, tracers
 from ..devices import choice
 from ..devices.choice import Device
 
 _library = torch.library.Library("gpusample", "FRAGMENT")
 
-Seed = tuple[torch.Tensor | None, int, int]  # a word drawn in the graph, or else a seed's upper and lower halves
-
 # Inductor would capture an operator in a CUDA graph unless it has this tag, which torch 2.6 lacks.
 _UNSAFE = (torch.Tag.cudagraph_unsafe,) if hasattr(torch.Tag, "cudagraph_unsafe") else ()
 
 
-def operator(name: str, arguments: str, real: Callable[..., torch.Tensor], fake: Callable[..., torch.Tensor]) -> Any:
-    """A function of a seed, a generator, a counter, whether the call waits, the arguments, and `out`.
+def operator(name: str, arguments: str, real: Callable[..., torch.Tensor], shape: Callable[..., Any]) -> Any:
+    """A function of a seed, a generator, a counter, whether the call waits, the arguments, their `placing`, and `out`.
 
-    `real` gets the seed as an int, the counter and the arguments. A call that draws its seed or waits goes to the
-    default overload, which is kept out of CUDA graphs. So does one whose seed or counter is an int that changes, since
-    Inductor would record a graph for each value.
+    `real` gets the arguments, and `seed`, `counter`, `dtype` and `device` by name. `shape` gives that of its result.
+    A call that draws its seed or waits goes to the default overload, which is kept out of CUDA graphs. So does one
+    whose seed or counter is an int that changes, since Inductor would record a graph for each value.
     """
 
     def run(drawn: torch.Tensor | None, upper: int, lower: int, held: Any, counter: int, *rest: Any) -> torch.Tensor:
-        seed = (upper << 32) + lower if drawn is None else int(drawn) + 2**63
-        result = real(seed, counter if held is None else held, *rest)
+        seed, counter = (
+            (upper << 32) + lower if drawn is None else int(drawn) + 2**63,
+            counter if held is None else held,
+        )
+        tracers.operator.running = True
+        try:
+            result = real(*rest[:-2], seed=seed, counter=counter, dtype=rest[-2], device=rest[-1])
+        finally:
+            tracers.operator.running = False
         if drawn is not None and result.is_cuda:
             seeds.refuse_frozen()
         return result
 
+    def fake(*given: Any) -> torch.Tensor:
+        return torch.empty(shape(*given[5:-2]), dtype=given[-2], device=given[-1])
+
     common = "Tensor? drawn, SymInt upper, SymInt lower, Tensor? held, SymInt counter"
     for overload, tags in ((name, _UNSAFE), (f"{name}.capturable", ())):
-        _library.define(f"{overload}({common}, {arguments}) -> Tensor", tags=tags)
+        _library.define(f"{overload}({common}, {arguments}, ScalarType dtype, str device) -> Tensor", tags=tags)
         _library.impl(overload, run, "CompositeExplicitAutograd")
-        torch.library.register_fake(f"gpusample::{overload}", lambda *given: fake(*given[5:]), lib=_library)
+        torch.library.register_fake(f"gpusample::{overload}", fake, lib=_library)
     overloads = getattr(torch.ops.gpusample, name)
     unsafe, capturable = overloads.default, overloads.capturable
 
@@ -45,7 +53,10 @@ def operator(name: str, arguments: str, real: Callable[..., torch.Tensor], fake:
         counter = torch.as_tensor(counter, device=rest[-1]) if isinstance(counter, (list, tuple)) else counter
         parts = (counter, 0) if isinstance(counter, torch.Tensor) else (None, whole(counter))
         overload = unsafe if waits or seed is None or _changes(whole(seed)) or _changes(parts[1]) else capturable
-        return delivered(overload(*_seed_of(seed, generator), *parts, *rest), out)
+        result = overload(*_seed_of(seed, generator), *parts, *rest)
+        return (
+            result if out is None else (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)
+        )
 
     return call
 
@@ -61,7 +72,7 @@ torch.library.register_fake("gpusample::seed", lambda _: torch.empty((), dtype=t
 
 def whole(number: Any) -> Any:
     """A NumPy integer or a tensor as an int, which breaks a compiled graph. A symbolic size stays as it is."""
-    return number if isinstance(number, (int, torch.SymInt)) else index(number)  # torch 2.6 traces no union
+    return number if number is None or isinstance(number, (int, torch.SymInt)) else index(number)
 
 
 def tensors(*given: Any) -> list[torch.Tensor | None]:
@@ -75,8 +86,8 @@ def _changes(number: Any) -> bool:
     return not (statically_known_true(number % 2 == 0) or statically_known_true(number % 2 == 1))
 
 
-def _seed_of(seed: int | None, generator: torch.Generator | None) -> Seed:
-    """With no seed, the graph draws a new one in each run, from the same bits that an eager call would take."""
+def _seed_of(seed: int | None, generator: torch.Generator | None) -> tuple[torch.Tensor | None, int, int]:
+    """A seed's two halves, or else a word that the graph draws anew in each run, as an eager call would."""
     if seed is not None and generator is None:
         seed = whole(seed)
         return None, seed // 2**32, seed % 2**32
@@ -103,9 +114,3 @@ def placing(
         return out.dtype, str(out.device)
     chosen = _automatic() if isinstance(device, str) and device == "auto" else hint if device is None else device
     return dtype or torch.int64, str(torch.empty(0, device=chosen).device)
-
-
-def delivered(result: torch.Tensor, out: torch.Tensor | None) -> torch.Tensor:
-    if out is None:
-        return result
-    return (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)

@@ -91,20 +91,9 @@ class Permutation:
         Returns:
             A vector of `count` indices.
         """
-        if not tracers.active():
-            return self._block(start, count, step, dtype, device, out)
-        arguments = self.n, *map(operators.whole, (start, count, step)), *operators.placing(device, dtype, out)
-        return _traced_block(self.seed, None, self.epoch, False, *arguments, out=out)
-
-    def _block(
-        self,
-        start: int,
-        count: int,
-        step: int,
-        dtype: torch.dtype | None,
-        device: Device | None,
-        out: torch.Tensor | None = None,
-    ) -> torch.Tensor:
+        if tracers.active():
+            arguments = self.n, *map(operators.whole, (start, count, step)), *operators.placing(device, dtype, out)
+            return _traced_block(self.seed, None, self.epoch, False, *arguments, out=out)
         count, step = checks.integer("count", count), checks.integer("step", step, -checks.MAX_ITEMS)
         if step == 0:
             raise ValueError("step must not be 0")
@@ -149,11 +138,9 @@ class Permutation:
         if not isinstance(values, (torch.Tensor, np.ndarray)):
             raise TypeError(f"{name} must be a tensor or a NumPy array, got {type(values).__name__}")
         if tracers.active():
-            return _traced_lookup(self.seed, None, self.epoch, True, torch.as_tensor(values), self.n, inverse)
-        tensor = arrays.as_tensor(name, values) if isinstance(values, np.ndarray) else values
-        return self._looked_up(name, tensor, inverse)
-
-    def _looked_up(self, name: str, values: torch.Tensor, inverse: bool) -> torch.Tensor:
+            place = operators.placing(None, None, None, (values := torch.as_tensor(values)).device)
+            return _traced_lookup(self.seed, None, self.epoch, True, values, self.n, inverse, *place)
+        values = arrays.as_tensor(name, values) if isinstance(values, np.ndarray) else values
         memory.require(name, values)
         checks.integers(name, values)
         flat = values.to(torch.int64, copy=True).reshape(-1)  # one that changed after its check could loop for ever
@@ -182,13 +169,15 @@ class Permutation:
 
 _traced_block = operators.operator(
     "permutation_block",
-    "SymInt n, SymInt start, SymInt count, SymInt step, ScalarType dtype, str device",
-    lambda seed, epoch, n, *rest: Permutation(n, seed, epoch=epoch)._block(*rest),
-    lambda n, start, count, step, dtype, device: torch.empty(count, dtype=dtype, device=device),
+    "SymInt n, SymInt start, SymInt count, SymInt step",
+    lambda n, *places, seed, counter, **rest: Permutation(n, seed, epoch=counter).block(*places, **rest),
+    lambda n, start, count, step: (count,),
 )
 _traced_lookup = operators.operator(
     "permutation_lookup",
     "Tensor values, SymInt n, bool inverse",
-    lambda seed, epoch, values, n, inverse: Permutation(n, seed, epoch=epoch)._looked_up("values", values, inverse),
-    lambda values, *_: values.new_empty(values.shape, dtype=torch.int64),
+    lambda values, n, inverse, seed, counter, **_: Permutation(n, seed, epoch=counter)._lookup(
+        "values", values, inverse
+    ),
+    lambda values, *_: values.shape,
 )

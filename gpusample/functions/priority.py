@@ -1,7 +1,6 @@
 """Draws by priorities that change at every step."""
 
 import os
-import struct
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -16,7 +15,8 @@ from ..compute.engines import Engine
 from ..devices import choice, streams
 from ..devices.choice import CPU, Device, Target
 
-_LARGEST = struct.unpack("<d", struct.pack("<q", spec.LARGEST_PRIORITY))[0]
+# torch reads uint8 as a mask, so that is left out.
+_SLOTS = torch.int64, torch.int32, torch.int16, torch.int8, torch.uint64, torch.uint32, torch.uint16
 _RULE = "a priority must be from 0 to 2^990"
 
 _turn = fork_safe_lock()  # so that no thread reads a tree while another is halfway through an update
@@ -31,15 +31,6 @@ def _tree_of(priorities: np.ndarray) -> torch.Tensor:
             children = levels[-2][number :: spec.FANOUT]
             sums[: len(children)] += children
     return torch.from_numpy(np.concatenate(levels))
-
-
-def _check_slots(slots: torch.Tensor, capacity: int) -> None:
-    """torch reads uint8 indices as a mask. On a GPU only their shape can be looked at without a wait."""
-    dtype, way = slots.dtype, "For a mask, pass mask.nonzero()"
-    if (dtype is torch.bool or dtype.is_floating_point or dtype.is_complex) and slots.numel():
-        raise TypeError(f"indices must be integers, got {dtype}" + f". {way}" * (dtype is torch.bool))
-    if dtype is torch.uint8 and (slots.numel() > 2 and slots.max() < 2 if slots.is_cpu else slots.numel() == capacity):
-        callers.warn(f"gpusample reads these uint8 indices as slots. {way}")
 
 
 def _moved(values: torch.Tensor, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
@@ -85,10 +76,8 @@ class PrioritySampler:
             raise ValueError(f"device must be the CPU or a CUDA device, got {self.device}")
         if self.device.type == "cuda":
             tracers.refuse_capture("every replay would make the PrioritySampler anew")
-        self._tree = torch.zeros(
-            self._capacity + spec.tree_size(self._capacity), dtype=torch.float64, device=self.device
-        )
         self._status = torch.zeros(4, dtype=torch.int64, device=self.device)
+        self._tree = self._status.new_zeros(self._capacity + spec.tree_size(self._capacity), dtype=torch.float64)
 
     @property
     def seed(self) -> int:
@@ -165,8 +154,10 @@ class PrioritySampler:
             priorities: One for each index, or one number for all: from 0 to 2^990. A slot with 0 is never drawn.
         """
         slots, values = arrays.as_tensor("indices", indices), arrays.as_tensor("priorities", priorities)
-        if slots.dtype is not torch.int64:
-            _check_slots(slots, self._capacity)
+        if slots.dtype not in _SLOTS and slots.numel():
+            raise TypeError(
+                f"indices must be integers other than uint8, got {slots.dtype}. For a mask, pass mask.nonzero()"
+            )
         if values.dtype.is_complex:
             raise TypeError(f"priorities must be real numbers, got {values.dtype}")
         if slots.ndim != 1 or values.shape != slots.shape:
@@ -202,13 +193,10 @@ class PrioritySampler:
             shares = torch.empty(count, dtype=torch.float64, device=engine.device)
             if count:
                 engine.kernels.priority_draws(indices, shares, self._tree, self._status, self._capacity, self._key)
-            return (
-                (indices, shares)
-                if engine.device == self._target.device
-                else (indices.to(self.device), shares.to(self.device))
-            )
+            return indices, shares
 
-        return self._run(work)
+        indices, shares = self._run(work)
+        return (indices, shares) if indices.device == self.device else (indices.to(self.device), shares.to(self.device))
 
     def check(self) -> None:
         """Raise the first error of `update` or `sample` since the last check, and forget it.
@@ -226,7 +214,7 @@ class PrioritySampler:
         if fault == spec.BAD_INDEX:
             cause = f"indices[{place}] is {value}, and the slots are 0 to {self._capacity - 1}"
             raise IndexError(f"{cause}. That update changed nothing{when}")
-        priority = struct.unpack("<d", struct.pack("<q", value))[0]
+        priority = np.int64(value).view(np.float64)
         raise ValueError(f"priorities[{place}] is {priority}: {_RULE}. That update changed nothing{when}")
 
     def state_dict(self) -> dict[str, Any]:
@@ -255,7 +243,7 @@ class PrioritySampler:
         priorities = arrays.as_tensor("state['priorities']", state_dict["priorities"]).to(CPU, torch.float64).numpy()
         if priorities.shape != (self._capacity,):
             raise ValueError(f"state['priorities'] has shape {priorities.shape}, and capacity is {self._capacity} here")
-        if not (good := (priorities >= 0) & (priorities <= _LARGEST)).all():
+        if not (good := (priorities >= 0) & (priorities <= 2.0**990)).all():
             raise ValueError(f"state['priorities'][{good.argmin()}] is {priorities[good.argmin()]}: {_RULE}")
         with _turn:
             self._tree.copy_(_tree_of(np.abs(priorities)))

@@ -5,10 +5,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from gpusample_kernels.spec import Counter, Network
+
 from ..basics import checks, seeds, tracers
 from ..compute import dispatch
 from ..compute.dispatch import Job
-from ..devices.choice import Device
+from ..devices.choice import Device, Target
 from ..orders.base import Kernels
 from ..orders.permutation import network
 from . import operators
@@ -70,24 +72,34 @@ def randperm(
         (kind := getattr(out, "dtype", dtype) or torch.int64).is_floating_point or kind.is_complex
     ):
         raise TypeError(f"requires_grad=True needs a floating dtype, got {kind}")
-    if type(non_blocking) is not bool:
-        non_blocking = checks.flag("non_blocking", non_blocking)
-    by_size = type(n) is not int and _is_vector(n, rows, count)
+    non_blocking, sizes = checks.flag("non_blocking", non_blocking), None
+    if type(n) is not int and _is_vector(n, rows, count):
+        sizes, n = n, 0
+    hint = sizes.device if isinstance(sizes, torch.Tensor) else getattr(generator, "device", None)
     if tracers.active():
-        source = n if by_size and isinstance(n, torch.Tensor) else generator
-        place = operators.placing(device, dtype, out, None if source is None else getattr(source, "device", None))
-        if by_size:
-            arguments = torch.as_tensor(n), operators.whole(count), non_blocking, *place
-            drawn = _traced_sized(seed, generator, counter, not non_blocking, *arguments)
-        else:
-            n, rows = operators.whole(n), None if rows is None else operators.whole(rows)
-            count = n if count is None else operators.whole(count)
-            drawn = _traced_randperm(seed, generator, counter, False, n, rows, count, *place)
-        out = operators.delivered(drawn.cpu().pin_memory() if pin_memory else drawn, out)
-    elif by_size:
-        out = _sized(seed, counter, n, count, non_blocking, dtype, device, generator, out, pin_memory)
+        arguments = *operators.tensors(sizes), *map(operators.whole, (n, rows, n if count is None else count))
+        place, waits = operators.placing(device, dtype, out, hint), sizes is not None and not non_blocking
+        out = _traced_randperm(seed, generator, counter, waits, *arguments, non_blocking, *place, out=out)
+        out = out.cpu().pin_memory() if pin_memory else out
+        return out.requires_grad_() if requires_grad else out
+    n, seed, given = checks.integer("n", n), seeds.check(seed, generator), out is not None or pin_memory
+    if sizes is not None:
+        rows = len(sizes := integers_for("n", sizes, 1, None))
+        require_signed(checks.index_dtype(dtype, out, 0))
+    count = n if count is None else checks.integer("count", count, 0, n if sizes is None else checks.MAX_ITEMS)
+    shape = (count,) if rows is None else (checks.integer("rows", rows, 0, checks.MAX_ITEMS // (count or 1)), count)
+    if out is not None:
+        sizes, counter = apart_from(out, sizes, counter)
+    out, target = destination(shape, n, device, dtype, out, hint, pin_memory)
+    if type(counter) is not int or counter:
+        counter = counter_for(counter, out, target, None if rows is None else shape[0])
+    seed = seeds.for_result(out, generator) if seed is None else seed
+    if sizes is not None:
+        out = delivered(_sized(sizes, out, seed, counter, target, non_blocking), out, given) if rows else out
+    elif rows is None and (block := dispatch.ready("block", out, target)):
+        block(out, network(n, seed), counter, 0, 1)
     else:
-        out = _randperm(seed, counter, n, rows, count, dtype, device, generator, out, pin_memory)
+        dispatch.fill(_job(network(n, seed), counter, None if rows is None else count), out, target)
     return out.requires_grad_() if requires_grad else out
 
 
@@ -102,84 +114,36 @@ def _is_vector(n: Any, rows: int | None, count: int | None) -> bool:
     raise TypeError(f"n must be an integer, or else a vector of them, with count= and without rows=, got {got}")
 
 
-def _randperm(
-    seed: int | None,
-    counter: Any,
-    n: int,
-    rows: int | None,
-    count: int | None,
-    dtype: torch.dtype | None,
-    device: Device | None,
-    generator: torch.Generator | None = None,
-    out: torch.Tensor | None = None,
-    pinned: bool = False,
-) -> torch.Tensor:
-    n, seed = checks.integer("n", n), seeds.check(seed, generator)
-    if type(count) is not int or not 0 <= count <= n:
-        count = n if count is None else checks.integer("count", count, 0, n)
-    shape = (count,) if rows is None else (checks.integer("rows", rows, 0, checks.MAX_ITEMS // (count or 1)), count)
-    if out is not None:
-        (counter,) = apart_from(out, counter)
-    out, target = destination(shape, n, device, dtype, out, getattr(generator, "device", None), pinned)
-    if type(counter) is not int or counter:
-        counter = counter_for(counter, out, target, None if rows is None else shape[0])
-    net = network(n, seeds.for_result(out, generator) if seed is None else seed)
-    if rows is None and (block := dispatch.ready("block", out, target)):
-        block(out, net, counter, 0, 1)
-        return out
-
+def _job(net: Network, counter: Counter, width: int | None) -> Job:
     def write(kernels: Kernels, part: torch.Tensor, first: int) -> None:
-        if rows is None:
+        if width is None:
             kernels.block(part, net, counter, first, 1)
         else:
-            kernels.row_permutations(part, net, dispatch.brought(counter, part.device), first, count)
+            kernels.row_permutations(part, net, dispatch.brought(counter, part.device), first, width)
 
-    return dispatch.fill(Job(write), out, target)
+    return Job(write)
 
 
 def _sized(
-    seed: int | None,
-    counter: Any,
-    n: Any,
-    count: int | None,
-    non_blocking: bool,
-    dtype: torch.dtype | None,
-    device: Device | None,
-    generator: torch.Generator | None = None,
-    out: torch.Tensor | None = None,
-    pinned: bool = False,
-) -> torch.Tensor:
-    seed, sizes = seeds.check(seed, generator), integers_for("n", n, 1, None)
-    count = checks.integer("count", count, 0, checks.MAX_ITEMS // (len(sizes) or 1))
-    require_signed(kind := checks.index_dtype(dtype, out, 0))
-    hint = n.device if isinstance(n, torch.Tensor) else getattr(generator, "device", None)
-    sizes, counter = apart_from(out, sizes, counter)
-    result, target = destination((len(sizes), count), 0, device, dtype, out, hint, pinned)
-    counter = counter_for(counter, result, target, len(sizes))
-    most = min(checks.exact_below("dtype", kind), checks.MAX_ITEMS)
-    key = seeds.key(b"sizes", seeds.for_result(result, generator) if seed is None else seed)
-    if not len(sizes) or result.is_meta:
-        return result
-    waits = not (result.is_cuda and (non_blocking or tracers.capturing()))
-    drawn, good = dispatch.call("sized_permutations", target, waits, sizes, max(count, 1), most, key, counter)
+    sizes: torch.Tensor, like: torch.Tensor, seed: int, counter: Counter, target: Target, non_blocking: bool
+) -> Any:
+    if like.is_meta:
+        return like
+    most, key = min(checks.exact_below("dtype", like.dtype), checks.MAX_ITEMS), seeds.key(b"sizes", seed)
+    waits = not (like.is_cuda and (non_blocking or tracers.capturing()))
+    drawn, good = dispatch.call("sized_permutations", target, waits, sizes, max(like.shape[1], 1), most, key, counter)
     if not good:
         row = int(((sizes < 0) | (sizes > most)).byte().argmax())
-        checks.index_dtype(dtype, out, checks.integer(f"n[{row}]", sizes[row].item()))
+        checks.index_dtype(like.dtype, None, checks.integer(f"n[{row}]", sizes[row].item()))
         raise ValueError("n changed while it was being read: pass a copy of it")
-    return delivered(drawn, result, out is not None or pinned)
+    return drawn
 
 
 _traced_randperm = operators.operator(
     "randperm",
-    "SymInt n, SymInt? rows, SymInt count, ScalarType dtype, str device",
-    _randperm,
-    lambda n, rows, count, dtype, device: torch.empty(
-        (count,) if rows is None else (rows, count), dtype=dtype, device=device
+    "Tensor? sizes, SymInt n, SymInt? rows, SymInt count, bool non_blocking",
+    lambda sizes, n, rows, count, non_blocking, **rest: randperm(
+        n if sizes is None else sizes, rows=rows, count=count, non_blocking=non_blocking, **rest
     ),
-)
-_traced_sized = operators.operator(
-    "randperm_sized",
-    "Tensor sizes, SymInt count, bool non_blocking, ScalarType dtype, str device",
-    _sized,
-    lambda sizes, count, _, dtype, device: torch.empty((sizes.shape[0], count), dtype=dtype, device=device),
+    lambda sizes, n, rows, count, _: (*(sizes.shape if sizes is not None else () if rows is None else (rows,)), count),
 )

@@ -171,14 +171,14 @@ class Drawing:
 
 def test_a_mask_is_never_silently_read_as_indices():
     sampler = gs.PrioritySampler(300)
-    with pytest.warns(UserWarning, match="For a mask, pass"):
+    with pytest.raises(TypeError, match="For a mask, pass"):
         sampler.update(torch.tensor([1, 0, 1], dtype=torch.uint8), 1.0)
     with pytest.raises(TypeError, match="For a mask, pass"):
         sampler.update([True, False], 1.0)
     with pytest.raises(ValueError, match=r"priorities\[1\] is masked"):
         sampler.update([0, 1], np.ma.array([1.0, 2.0], mask=[0, 1]))
     with warnings.catch_warnings(action="error"):
-        sampler.update(torch.tensor([1, 0, 2], dtype=torch.uint8), 1.0)
+        sampler.update(torch.tensor([1, 0, 2], dtype=torch.int8), 1.0)
 
 
 def test_drawing_in_a_worker_warns():
@@ -209,8 +209,8 @@ def test_a_damaged_state_changes_nothing(message, change):
         (r"capacity must be at most 2\^31 - 1", lambda: gs.PrioritySampler(2**31)),
         ("device must be the CPU or a CUDA device", lambda: gs.PrioritySampler(1, device="meta")),
         ("count must be at least 0", lambda: filled([1]).sample(-1)),
-        ("indices must be integers, got torch.bool", lambda: filled([1]).update([True], [1])),
-        ("indices must be integers, got torch.float", lambda: filled([1]).update([0.0], [1])),
+        ("indices must be integers other than uint8, got torch.bool", lambda: filled([1]).update([True], [1])),
+        ("indices must be integers other than uint8, got torch.float", lambda: filled([1]).update([0.0], [1])),
         ("priorities must be a tensor, an array or a list", lambda: filled([1]).update([0], [None])),
         (r"got shape \(2, 2\) for indices of \(2,\)", lambda: filled([1]).update([0, 0], torch.ones(2, 2))),
         (r"got shape \(1,\) for indices of \(2,\)", lambda: filled([1]).update([0, 0], [1])),
