@@ -72,7 +72,7 @@ def test_a_cached_kernel_is_used_only_if_it_is_whole_and_of_this_processor_and_t
         entry.write_bytes(damaged)
         start()
         assert entry.read_bytes() != damaged
-    with (site / "gpusample_kernels/cpu/_lanes.py").open("a") as helpers:
+    with (site / "gpusample_kernels/cpu/_vectors.py").open("a") as helpers:
         helpers.write("# edited\n")
     assert len(start()) == 3
 

@@ -53,11 +53,11 @@ def _sampler(arguments: argparse.Namespace, rank: int, world: int) -> Sampler:
     if (arguments.n is None) == (arguments.weights is None):
         raise ValueError("give either a number of items or --weights")
     common = {"seed": arguments.seed, "rank": rank, "num_replicas": world, "pad": False, "device": arguments.device}
-    layout = {name: getattr(arguments, name) for name in Options._fields}
+    flags = {name: getattr(arguments, name) for name in Options._fields}
     if arguments.weights is not None:
-        weights = read_weights(arguments.weights, **layout)
+        weights = read_weights(arguments.weights, **flags)
         return WeightedRandomSampler(weights, arguments.num_samples, arguments.replacement is not False, **common)
-    if any(value is not None for value in layout.values()):
+    if any(value is not None for value in flags.values()):
         raise ValueError(
             "--column, --delimiter, --decimal, --skip-lines and --rows describe a file: they need --weights"
         )

@@ -121,12 +121,8 @@ class DataLoader(SharesState, torch.utils.data.DataLoader[Item]):
         if not in_order:
             raise ValueError(_ANY_ORDER)
         self.seed_samples = checks.flag("seed_samples", seed_samples)
-        if (
-            seed_samples
-            and generator is not None
-            and not shuffle
-            and all(x is None for x in (seed, sampler, batch_sampler))
-        ):
+        unshuffled = not shuffle and sampler is None and batch_sampler is None
+        if seed_samples and unshuffled and seed is None and generator is not None:
             seed = seeds.resolve(None, generator)  # which a sampler that does not shuffle would not ask for
         arguments = SamplerArguments(shuffle, generator, seed, rank, num_replicas, group, pad)
         # To predict, Lightning rebuilds a loader around a recorder of batches, which it must be left to iterate.

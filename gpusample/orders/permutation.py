@@ -14,7 +14,7 @@ from .base import KernelOrder, Kernels
 @functools.lru_cache(256)  # a loop asks for the same one at each block, or each counter
 def network(size: int, seed: int) -> Network:
     """The network behind `Permutation(size, seed)`."""
-    return tuple.__new__(Network, (size, seeds.key(b"permutation", seed, size), *spec.shape(size)))  # skips __new__
+    return spec.network(size, seeds.key(b"permutation", seed, size))
 
 
 class SliceOrder(KernelOrder):

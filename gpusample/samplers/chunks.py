@@ -46,10 +46,10 @@ class ChunkSampler(Sampler):
         global_batch_size: int | None = None,
         **common: Any,
     ) -> None:
-        window, layout = checks.integer("window", window, 1), Lanes.checked(lanes, workers, global_batch_size)
+        window, spread = checks.integer("window", window, 1), Lanes.checked(lanes, workers, global_batch_size)
         self.workers, self.global_batch_size = workers, global_batch_size
         sizes = sizes.chunk_sizes(sizes.dataset) if stable_part(sizes) else sizes
-        self._chunks = ChunkOrder(checks.size_array(sizes, MOST_CHUNKS, 0), window, layout, is_stream(common))
+        self._chunks = ChunkOrder(checks.size_array(sizes, MOST_CHUNKS, 0), window, spread, is_stream(common))
         super().__init__(schedule_from(self._chunks, common))
 
     @classmethod
@@ -87,7 +87,7 @@ class ChunkSampler(Sampler):
             )
         sizes = np.minimum(each, size - each * np.arange(count))
         sizes = data_source.chunk_sizes(sizes) if part else sizes  # type: ignore[union-attr]
-        layout: dict[str, Any] = {"lanes": lanes, "workers": workers, "global_batch_size": global_batch_size}
-        sampler = cls(sizes, window=window, **layout, **common)
+        spread: dict[str, Any] = {"lanes": lanes, "workers": workers, "global_batch_size": global_batch_size}
+        sampler = cls(sizes, window=window, **spread, **common)
         sampler._schedule.dataset = data_source
         return sampler

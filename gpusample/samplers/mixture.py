@@ -92,12 +92,12 @@ class MixtureSampler(Sampler):
         global_batch_size: int | None = None,
         **common: Any,
     ) -> None:
-        layout, named = Lanes.checked(lanes, workers, global_batch_size), isinstance(sizes, Mapping)
-        counts, nested, refreshers = read_sources(list(sizes.values()) if named else sizes, layout.total)
+        spread, named = Lanes.checked(lanes, workers, global_batch_size), isinstance(sizes, Mapping)
+        counts, nested, refreshers = read_sources(list(sizes.values()) if named else sizes, spread.total)
         sources = Sources(counts, nested, labels_of(sizes), named)
         length = None if num_samples is None else checks.integer("num_samples", num_samples)
         shares = _shares(sources, weights, alpha)
-        order = MixtureOrder(sources, shares, length, stages, layout if layout.total > 1 else None)
+        order = MixtureOrder(sources, shares, length, stages, spread if spread.total > 1 else None)
         order.takes_saved_length = length is None and is_stream(common)
         for late in () if is_stream(common) else order.planned:
             if late.position < order.length <= late.start:

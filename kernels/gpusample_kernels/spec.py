@@ -47,16 +47,18 @@ class Network(NamedTuple):
 IDENTITY = Network(0, 0, 0, 0, 0)
 
 
-@functools.lru_cache(256)
-def shape(size: int) -> tuple[int, int, int]:
-    """A network's low_bits, rows and pairs. Narrow halves mix slowly, so small sizes get more rounds."""
-    low_bits = max(2, (size - 1).bit_length() // 2)
-    return low_bits, max(4, -(-size >> low_bits)), max(LEAST_PAIRS, 1 - (-24 // low_bits))
+def shape(size: Any, bits: Any, maximum: Any) -> tuple[Any, Any, Any]:
+    """A network's low_bits, rows and pairs, where size - 1 has that many `bits`. It serves ints, arrays and Numba.
+
+    Narrow halves mix slowly, so small sizes get more rounds.
+    """
+    low_bits = maximum(bits // 2, 2)
+    return low_bits, maximum((size - 1 >> low_bits) + 1, 4), maximum(2 + 23 // low_bits, LEAST_PAIRS)
 
 
 def network(size: int, key: int) -> Network:
     """The network that permutes [0, size)."""
-    return Network(size, key, *shape(size))
+    return tuple.__new__(Network, (size, key, *shape(size, (size - 1).bit_length(), max)))  # quicker than Network()
 
 
 def word(key: Any, i: Any) -> Any:
@@ -75,9 +77,7 @@ def round_keys(key: int) -> tuple[int, ...]:
 
 def shapes(sizes: np.ndarray) -> np.ndarray:
     """The size, low_bits, rows and pairs of the network for each of many sizes, as the rows of a table."""
-    low_bits = np.maximum(2, np.searchsorted(1 << np.arange(63), sizes) // 2)
-    rows, pairs = np.maximum(4, -(-sizes >> low_bits)), np.maximum(LEAST_PAIRS, 1 - (-24 // low_bits))
-    return np.stack([sizes, low_bits, rows, pairs], 1)
+    return np.stack([sizes, *shape(sizes, np.searchsorted(1 << np.arange(63), sizes), np.maximum)], 1)
 
 
 class Span(NamedTuple):

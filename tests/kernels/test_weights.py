@@ -135,13 +135,13 @@ EXTREMES = list(itertools.product([0, 1, 2**63 - 1, 2**63, 2**64 - 1], [0, 2**32
 def test_a_zero_weight_survives_the_extreme_random_words_on_the_cpu():
     import numba
 
-    from gpusample_kernels.cpu._lanes import arange, lane
+    from gpusample_kernels.cpu._vectors import arange, element
     from gpusample_kernels.cpu.alias import bucket_of, choose
 
     @numba.njit("u8(u8, u8, u8)")
     def draw(address, bits, coin):
         zeros, two = arange(2) & 0, numba.uint64(2)
-        return lane(choose((address, two, numba.uint64(8)), bucket_of(zeros + bits, two), zeros + coin), 0)
+        return element(choose((address, two, numba.uint64(8)), bucket_of(zeros + bits, two), zeros + coin), 0)
 
     for weights in ([0.0, 1.0], [1.0, 0.0]):
         table = cpu.alias_table(torch.tensor(weights))[0]

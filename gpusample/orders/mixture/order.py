@@ -45,7 +45,7 @@ class MixtureOrder(KernelOrder):
     """
 
     joined = True
-    _layout: _Tables | None = None
+    _newest: _Tables | None = None
     _known: tuple[int, int, np.ndarray] | None = None  # a seed, a stage, and each source's count at its start
     takes_saved_length = False  # whether a state's num_samples holds, where another would change its past
 
@@ -75,7 +75,7 @@ class MixtureOrder(KernelOrder):
 
     def _take_on(self, reweights: list[Stage], stages: list[Stage] | None = None) -> None:
         self.reweights, self.stages = reweights, stages or in_effect(self.planned + reweights)
-        for name in ("_layout", "_known", "_history", "_carried", "description"):
+        for name in ("_newest", "_known", "_history", "_carried", "description"):
             vars(self).pop(name, None)
 
     # These three grow with the reweights, so they are worked out only when a state or another rank needs them.
@@ -132,9 +132,9 @@ class MixtureOrder(KernelOrder):
         )
         changed = in_effect([*self.stages[max(kept - 1, 0) : kept], *self.planned[planned:], new])
         (twin := copy.copy(self))._take_on([*self.reweights[:earlier], new], self.stages[: max(kept - 1, 0)] + changed)
-        number, layout = min(self._stage_at(position), kept - 1), self._layout
-        if layout and number >= layout.first:  # so that a running loop need not deal the earlier stages again
-            twin._known = layout.seed, number, layout.before[number - layout.first]
+        number, tables = min(self._stage_at(position), kept - 1), self._newest
+        if tables and number >= tables.first:  # so that a running loop need not deal the earlier stages again
+            twin._known = tables.seed, number, tables.before[number - tables.first]
         return twin
 
     def restored(self, saved: Fields, drawn: int, lookup: Lookup) -> Order:
@@ -163,18 +163,18 @@ class MixtureOrder(KernelOrder):
 
     @property
     def tables(self) -> tuple[Table, ...]:
-        return (self._layout.table,) if self._layout else ()
+        return (self._newest.table,) if self._newest else ()
 
     @property
     def gpu_bytes(self) -> int:
         own = self._rows.nbytes + len(self.stages) * (64 * len(self._rows) + 32)
         return own + sum(part.gpu_bytes for part in self.parts)
 
-    def _laid_out(self, seed: int, position: int) -> _Tables:
+    def _tables_from(self, seed: int, position: int) -> _Tables:
         """The tables for the run from that position on."""
-        layout, known, needed = self._layout, self._known, self._stage_at(position) if self.stages[1:2] else 0
-        if layout and layout.first <= needed and (layout.seed == seed or len(self.stages) == 1):
-            return layout
+        tables, known, needed = self._newest, self._known, self._stage_at(position) if self.stages[1:2] else 0
+        if tables and tables.first <= needed and (tables.seed == seed or len(self.stages) == 1):
+            return tables
         first, counted = known[1:] if known and known[0] == seed and known[1] <= needed else (0, 0)
         ahead = self.stages[first:]
         heaps = np.concatenate([one.heap for one in ahead])
@@ -195,19 +195,19 @@ class MixtureOrder(KernelOrder):
         stages = np.stack([starts, shifts, tops, leaves], 1)
         words = np.concatenate([stages.ravel(), self._rows.ravel(), heaps.ravel()])
         heaps = words[-heaps.size :].reshape(-1, 4)
-        self._layout = layout = _Tables(
+        self._newest = tables = _Tables(
             seed, first, stages, heaps, before, Table(torch.from_numpy(words.view(np.int64)))
         )
-        return layout
+        return tables
 
     def _dealt(self, seed: int, edge: int) -> np.ndarray:
         """Each source's count at the edge of a stretch, which counts from the start of the run."""
-        layout = self._laid_out(seed, edge)
-        number = bisect.bisect_right(self.stages, edge, key=_START) - 1 - layout.first
-        _, shift, top, leaves = layout.stages[number : number + 1].T
-        heap = layout.heaps[int(top[0]) :][: 2 * int(leaves[0])]
+        tables = self._tables_from(seed, edge)
+        number = bisect.bisect_right(self.stages, edge, key=_START) - 1 - tables.first
+        _, shift, top, leaves = tables.stages[number : number + 1].T
+        heap = tables.heaps[int(top[0]) :][: 2 * int(leaves[0])]
         reached = trees.deal(heap, top - top, leaves, seeds.key(b"tree", seed), shift + np.uint64(self._in_lane(edge)))
-        counts, half = layout.before[number].copy(), len(heap) // 2
+        counts, half = tables.before[number].copy(), len(heap) // 2
         counts[heap[half:, 0]] = reached[half:] + heap[half:, 1]
         return counts.astype(np.int64) * self._lane_count
 
@@ -223,7 +223,7 @@ class MixtureOrder(KernelOrder):
         name = "a mixture's epoch * num_samples + position"
         checks.integer(name, span.epoch * self.length + last, 0, checks.MAX_ITEMS // nested)
         key, lane = seeds.key(b"window", seed), None
-        layout = self._laid_out(seed, span.epoch * self.length + (span.start if positions is None else 0))
+        tables = self._tables_from(seed, span.epoch * self.length + (span.start if positions is None else 0))
         if self.lanes:
             positions = positions_of(span, out) if positions is None else positions
             lane, place = self.lanes.locate(span.epoch * self.length + positions)
@@ -233,7 +233,7 @@ class MixtureOrder(KernelOrder):
             span, positions = Span(0, 0, 1, checks.MAX_ITEMS), place - inside + shuffled
         stretches = spec.network(STRETCH, key), spec.network(span.length % STRETCH or STRETCH, key)
         keys = seeds.key(b"tree", seed), seeds.key(b"source", seed)
-        counts, table = (len(layout.stages), len(self._rows)), layout.table.on(out.device)
+        counts, table = (len(tables.stages), len(self._rows)), tables.table.on(out.device)
         if not self._nested:
             return kernels.mixture(out, table, *counts, span, *stretches, *keys, positions)
         found = torch.empty(len(out), dtype=torch.int64, device=out.device)

@@ -14,7 +14,7 @@ from numba import types, uint32, uint64
 from .. import loaded_once
 from ..spec import MASK64, Counter
 from . import _cache
-from ._lanes import Lanes, extend, gather, lane, minimum, read, truncate, write
+from ._vectors import Vector, element, extend, gather, minimum, read, truncate, write
 
 if numba.config.DISABLE_JIT:
     raise RuntimeError("NUMBA_DISABLE_JIT is set, and gpusample's CPU kernels cannot run uncompiled: unset it")
@@ -80,12 +80,12 @@ def put(out: Buffer, i: int, value: int) -> None:
 
 
 @helper
-def store(out: Buffer, first: int, values: Lanes, width: int) -> None:
-    """Write `width` lanes to an int32 or int64 buffer from element `first`, or as many as fit."""
+def store(out: Buffer, first: int, values: Vector, width: int) -> None:
+    """Write `width` elements to an int32 or int64 buffer from element `first`, or as many as fit."""
     address, count, size = out
     if first + uint64(width) > count:
         for i in range(count - first):
-            put(out, first + i, lane(values, i))
+            put(out, first + i, element(values, i))
     elif size == 8:
         write(address + first * size, values)
     else:
@@ -93,18 +93,18 @@ def store(out: Buffer, first: int, values: Lanes, width: int) -> None:
 
 
 @helper
-def load(values: Buffer, first: int, lanes: Lanes, width: int) -> Lanes:
-    """The bits of `width` elements of 4 or 8 bytes from `first`. Lanes past the end repeat the last element."""
+def load(values: Buffer, first: int, offsets: Vector, width: int) -> Vector:
+    """The bits of `width` elements of 4 or 8 bytes from `first`. Elements past the end repeat the last element."""
     address, count, size = values
     if first + uint64(width) > count:
-        return take(values, minimum(first + lanes, count - uint64(1)))
+        return take(values, minimum(first + offsets, count - uint64(1)))
     if size == 8:
-        return read(address + first * size, lanes)
-    return extend(read(address + first * size, truncate(lanes)))
+        return read(address + first * size, offsets)
+    return extend(read(address + first * size, truncate(offsets)))
 
 
 @helper
-def take(values: Buffer, indices: Lanes) -> Lanes:
+def take(values: Buffer, indices: Vector) -> Vector:
     """The bits of the given elements, of 4 or 8 bytes."""
     address, _, size = values
     if size == 8:
@@ -113,7 +113,7 @@ def take(values: Buffer, indices: Lanes) -> Lanes:
 
 
 @helper
-def field(table: Buffer, rows: Lanes, columns: int, column: int) -> Lanes:
+def field(table: Buffer, rows: Vector, columns: int, column: int) -> Vector:
     """table[rows, column] of an int64 table."""
     return gather(table[0] + ((rows * uint64(columns) + uint64(column)) << uint64(3)), uint64(0))
 
@@ -131,6 +131,6 @@ def get(values: Buffer, i: int) -> int:
 
 
 @helper
-def epoch_of_row(epochs: Buffer, first: int, row: Lanes) -> Lanes:
+def epoch_of_row(epochs: Buffer, first: int, row: Vector) -> Vector:
     """From the two `counter_parts`."""
     return gather(epochs[0] + row * uint64(8), uint64(0)) if epochs[1] else first + row

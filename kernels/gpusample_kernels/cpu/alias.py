@@ -6,7 +6,7 @@ from numba import int64, uint32, uint64
 
 from ..spec import BUCKET, MASK32, MASK64, Counter, Scaling, Span
 from ._jit import Buffer, buffer, counter_parts, field, get, helper, kernel, store, take
-from ._lanes import Lanes, arange, minimum, mulhi, narrow, prefetch, read, total, where, widen, write
+from ._vectors import Vector, arange, minimum, mulhi, narrow, prefetch, read, total, where, widen, write
 from .bits import locate, philox
 from .units import scaling_of, units_at
 from .weights import WIDTH, widened
@@ -76,13 +76,13 @@ def alias_table(weights: torch.Tensor, waits: bool = True) -> tuple[torch.Tensor
 
 
 @helper
-def choose(table: Buffer, bucket: Lanes, coin: Lanes) -> Lanes:
+def choose(table: Buffer, bucket: Vector, coin: Vector) -> Vector:
     entry = field(table, bucket, 1, 0)
     return where(coin & MASK32 < entry & MASK32, bucket, entry >> 32)
 
 
 @helper
-def bucket_of(bits: Lanes, count: int) -> Lanes:
+def bucket_of(bits: Vector, count: int) -> Vector:
     """mulhi(bits, count) for a count below 2^32, in the multiplications that vector units have."""
     high, carried = narrow(bits >> 32), mulhi(narrow(bits), count)
     return widen(mulhi(high, count) + where(high * count + carried < carried, uint32(1), 0))

@@ -4,11 +4,11 @@ from numba import uint64
 
 from ..spec import GOLDEN, MIX_A, MIX_B, PHILOX_A, PHILOX_B, PHILOX_STEP_A, PHILOX_STEP_B, ROUND_A, ROUND_B, Span
 from ._jit import Buffer, field, helper, load
-from ._lanes import Lanes, any_of, mulhi, narrow, where, widen
+from ._vectors import Vector, any_of, mulhi, narrow, where, widen
 
 
 @helper
-def word(key: Lanes, i: Lanes) -> Lanes:
+def word(key: Vector, i: Vector) -> Vector:
     """Output i of SplitMix64 seeded with `key`."""
     z = key + (i + uint64(1)) * uint64(GOLDEN)
     z = (z ^ (z >> uint64(30))) * uint64(MIX_A)
@@ -17,14 +17,14 @@ def word(key: Lanes, i: Lanes) -> Lanes:
 
 
 @helper
-def round_hash(x: Lanes, key: Lanes) -> Lanes:
+def round_hash(x: Vector, key: Vector) -> Vector:
     """That of a Feistel round, on uint32."""
     h = x * ROUND_A + key
     return (h ^ (h >> 15)) * ROUND_B
 
 
 @helper
-def philox(key: int, position: Lanes, epoch: Lanes) -> tuple[Lanes, Lanes]:
+def philox(key: int, position: Vector, epoch: Vector) -> tuple[Vector, Vector]:
     """Philox4x32-10, as two 64-bit words."""
     c0, c1, c2, c3 = narrow(position), narrow(position >> 32), narrow(epoch), narrow(epoch >> 32)
     k0, k1 = key, key >> uint64(32)
@@ -35,7 +35,7 @@ def philox(key: int, position: Lanes, epoch: Lanes) -> tuple[Lanes, Lanes]:
 
 
 @helper
-def divide(x: Lanes, size: Lanes) -> tuple[Lanes, Lanes]:
+def divide(x: Vector, size: Vector) -> tuple[Vector, Vector]:
     """divmod, skipping the slow division where it changes nothing."""
     quotient = x & 0
     if any_of(x >= size):
@@ -45,18 +45,18 @@ def divide(x: Lanes, size: Lanes) -> tuple[Lanes, Lanes]:
 
 
 @helper
-def locate(span: Span, positions: Buffer, first: int, lanes: Lanes, width: int) -> tuple[Lanes, Lanes]:
-    """The epoch and position of places first + lanes. They are the span's unless `positions` has any."""
+def locate(span: Span, positions: Buffer, first: int, offsets: Vector, width: int) -> tuple[Vector, Vector]:
+    """The epoch and position of places first + offsets. They are the span's unless `positions` has any."""
     place = span.start + first * span.step
-    epoch, places = span.epoch + place // span.length, place % span.length + lanes * span.step
+    epoch, places = span.epoch + place // span.length, place % span.length + offsets * span.step
     if positions[1]:
-        epoch, places = span.epoch, load(positions, first, lanes, width)
+        epoch, places = span.epoch, load(positions, first, offsets, width)
     epochs, position = divide(places, span.length)
     return epoch + epochs, position
 
 
 @helper
-def search(table: Buffer, columns: int, row: Lanes, candidates: int, x: Lanes) -> Lanes:
+def search(table: Buffer, columns: int, row: Vector, candidates: int, x: Vector) -> Vector:
     """The last of some rows, from `row` on, whose first column is at most x."""
     while candidates > 1:
         half = candidates >> uint64(1)

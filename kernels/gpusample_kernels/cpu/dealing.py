@@ -10,7 +10,7 @@ from numba import int64, uint16, uint32, uint64
 
 from ..spec import MASK32, MASK64, ONE, STRETCH, TWO_TO_52, Network, Span
 from ._jit import Buffer, after, buffer, field, get, helper, kernel, put
-from ._lanes import any_of, arange, as_bits, as_float, copy_bytes, mulhi, on_stack, read, where, write
+from ._vectors import any_of, arange, as_bits, as_float, copy_bytes, mulhi, on_stack, read, where, write
 from .bits import divide, search, word
 from .permutation import permute
 from .small import CELL_WORDS, follow, write_cells
@@ -81,14 +81,14 @@ def _divide_run(heap: Buffer, key: int, node: int, draw: int, run: int, count: i
 @helper
 def _read_run(out: Buffer, row: Buffer, key: int, draw: int, run: int, count: int) -> None:
     """Write the indices of a source's consecutive draws to their places."""
-    first, size, ways, lanes = get(row, 0), get(row, 1), get(row, 5), arange(WIDTH)
+    first, size, ways, offsets = get(row, 0), get(row, 1), get(row, 5), arange(WIDTH)
     net, first_key = Network(size, key, get(row, 2), get(row, 3), get(row, 4)), word(key, first)
     (pass_, x), tile = divmod(draw, size), on_stack(WIDTH)
     for done in range(uint64(0), count, uint64(WIDTH)):
         if ways:
-            write(tile, ((draw + done + lanes) * ways + first) ^ uint64(MASK64))
+            write(tile, ((draw + done + offsets) * ways + first) ^ uint64(MASK64))
         else:
-            positions, tweak = x + lanes, (lanes & 0) + word(first_key, pass_)
+            positions, tweak = x + offsets, (offsets & 0) + word(first_key, pass_)
             x += uint64(WIDTH)
             if x >= size:
                 passes, positions = divide(positions, size)

@@ -8,7 +8,7 @@ from numba import int64, uint8, uint64
 
 from ..spec import BUCKET, MASK32, MASK64, Counter, redraws
 from ._jit import Buffer, buffer, counter_parts, get, helper, kernel, put
-from ._lanes import mulhi, on_stack, read, write
+from ._vectors import mulhi, on_stack, read, write
 from .alias import choose
 from .bits import word
 from .ragged import row_of

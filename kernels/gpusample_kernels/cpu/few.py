@@ -6,7 +6,7 @@ from numba import int64, uint64
 
 from ..spec import BUCKET, MASK32, MASK64, Counter, Scaling
 from ._jit import Buffer, after, buffer, get, helper, kernel, put, store
-from ._lanes import Lanes, arange, lane, minimum, prefetch, total, where
+from ._vectors import Vector, arange, element, minimum, prefetch, total, where
 from .alias import bucket_of
 from .bits import philox, search
 from .units import scaling_of, units_at, units_of
@@ -20,7 +20,7 @@ Known = tuple[Buffer, Scaling, Gifts]
 
 
 @helper
-def _parts(known: Known, first: int) -> tuple[Lanes, Lanes]:
+def _parts(known: Known, first: int) -> tuple[Vector, Vector]:
     """The deficits and the excesses of WIDTH items."""
     (weights, scaled, (cut, lucky, bonus)), items = known, first + arange(WIDTH)
     units = units_at(weights, first, scaled)
@@ -85,7 +85,7 @@ def _run_sums(deficits: Buffer, excesses: Buffer, weights: Buffer, scaled: Scali
         elif left:
             cut, irregular = first, True
             while left and cut < weights[1]:
-                left, cut = left - uint64(lane(units_at(weights, cut, scaled), 0) > 0), cut + uint64(1)
+                left, cut = left - uint64(element(units_at(weights, cut, scaled), 0) > 0), cut + uint64(1)
         if irregular:
             deficit, excess = _sums_before((weights, scaled, (cut, lucky, bonus)), first, first + uint64(GROUP))
         put(deficits, group, get(deficits, group - uint64(1)) + deficit)
@@ -101,7 +101,7 @@ def _first_above(sums: Buffer, group: int, of_excess: bool, target: int, known: 
         less, more = _parts(known, group * uint64(GROUP) + uint64(start * WIDTH))
         parts = more if of_excess else less
         for i in range(WIDTH):
-            running += lane(parts, i) if running <= target else uint64(0)
+            running += element(parts, i) if running <= target else uint64(0)
             item += uint64(running <= target)
     return minimum(item, known[0][1] - uint64(1)), running
 
@@ -120,19 +120,20 @@ def _few_kernel(out: Buffer, sums: Buffer, weights: Buffer, scaled: Scaling, key
         buckets, places, shorts = bucket_of(bits, weights[1]), zeros, zeros
         prefetch(weights[0] + buckets * weights[2])
         for i in range(WIDTH):
-            item, own = lane(buckets, i), arange(WIDTH) == i
+            item, own = element(buckets, i), arange(WIDTH) == i
             group, (less, more) = item // uint64(GROUP), _parts(known, item)
             deficit, excess = _sums_before(known, group * uint64(GROUP), item)
-            place = get(excesses, group) + excess + lane(more, 0) if lane(more, 0) else get(deficits, group) + deficit
-            short = uint64(MASK64) if lane(more, 0) else lane(less, 0)
+            spare = element(more, 0)
+            place = get(excesses, group) + excess + spare if spare else get(deficits, group) + deficit
+            short = uint64(MASK64) if spare else element(less, 0)
             places, shorts = where(own, place, places), where(own, short, shorts)
         debtors, donors = search(deficits, 1, zeros, groups, places - 1), search(excesses, 1, zeros, groups, places)
         for i in range(WIDTH):
-            place, short = lane(places, i), lane(shorts, i)
+            place, short = element(places, i), element(shorts, i)
             if short == uint64(MASK64):  # a heavy item, which is short by what its last gift overdrew
-                short = _first_above(deficits, lane(debtors, i), False, place - uint64(1), known)[1] - place
-            if (lane(coins, i) & uint64(MASK32)) + short >= uint64(BUCKET):
-                alias = _first_above(excesses, lane(donors, i), True, place, known)[0]
+                short = _first_above(deficits, element(debtors, i), False, place - uint64(1), known)[1] - place
+            if (element(coins, i) & uint64(MASK32)) + short >= uint64(BUCKET):
+                alias = _first_above(excesses, element(donors, i), True, place, known)[0]
                 buckets = where(arange(WIDTH) == i, alias, buckets)
         store(out, first, buckets, WIDTH)
     return uint64(int64(missing) >= 0)

@@ -5,7 +5,7 @@ from numba import uint64
 
 from ..spec import MASK64, STRETCH, STRETCH_BITS, Network, Span
 from ._jit import Buffer, after, buffer, field, helper, kernel, store
-from ._lanes import Lanes, any_of, arange, mulhi, where
+from ._vectors import Vector, any_of, arange, mulhi, where
 from .bits import divide, locate, search, word
 from .dealing import RUN, deal
 from .permutation import permute
@@ -15,7 +15,7 @@ MOST_STEP = 4  # beyond this, dealing the draws that are skipped costs more than
 
 
 @helper
-def _shuffle_stretch(epoch: Lanes, position: Lanes, length: int, whole: Network, last: Network) -> Lanes:
+def _shuffle_stretch(epoch: Vector, position: Vector, length: int, whole: Network, last: Network) -> Vector:
     stretch = position >> STRETCH_BITS
     short = stretch == length >> uint64(STRETCH_BITS)
     shape = (
@@ -30,7 +30,7 @@ def _shuffle_stretch(epoch: Lanes, position: Lanes, length: int, whole: Network,
 
 
 @helper
-def _descend(heaps: Buffer, key: int, top: Lanes, node: Lanes, draw: Lanes) -> tuple[Lanes, Lanes]:
+def _descend(heaps: Buffer, key: int, top: Vector, node: Vector, draw: Vector) -> tuple[Vector, Vector]:
     """The child that gets a node's draw, and the number of that draw among the child's."""
     row = top + node
     light, total = field(heaps, row, 4, 0), field(heaps, row, 4, 1)
@@ -45,7 +45,7 @@ def _descend(heaps: Buffer, key: int, top: Lanes, node: Lanes, draw: Lanes) -> t
 
 
 @helper
-def _read_source(sources: Buffer, key: int, source: Lanes, draw: Lanes) -> Lanes:
+def _read_source(sources: Buffer, key: int, source: Vector, draw: Vector) -> Vector:
     first, size, ways = field(sources, source, 6, 0), field(sources, source, 6, 1), field(sources, source, 6, 5)
     pass_, x = divide(draw, size)
     shape = size, key, field(sources, source, 6, 2), field(sources, source, 6, 3), field(sources, source, 6, 4)

@@ -8,35 +8,35 @@ from numba import uint32, uint64
 
 from ..spec import MASK64, Counter, Network, Slice, Span
 from ._jit import NO_BUFFER, Buffer, after, buffer, get, helper, kernel, load, put, store
-from ._lanes import Lanes, any_of, arange, minimum, mulhi, narrow, read, where, widen, write
+from ._vectors import Vector, any_of, arange, minimum, mulhi, narrow, read, where, widen, write
 from .bits import divide, locate, round_hash, word
 from .small import SMALL, write_small
 
-# A round is one long chain of dependent steps, so it takes many lanes to keep the processor busy: on a Zen 3 a pair
-# of rounds cost 0.63 ns an index with 16 lanes, 0.41 with 32 and 0.29 with 64. Narrower kernels compile faster.
-# With AVX-512's 32 registers, 128 lanes took 0.74 ns an index on a Zen 5 where 64 took 1.08. With AVX2 they spill: on a
+# A round is one long chain of dependent steps, so it takes a wide vector to keep the processor busy: on a Zen 3 a pair
+# of rounds cost 0.63 ns an index at a width of 16, 0.41 at 32 and 0.29 at 64. Narrower kernels compile faster.
+# With AVX-512's 32 registers, 128 took 0.74 ns an index on a Zen 5 where 64 took 1.08. With AVX2 they spill: on a
 # Zen 1 they took 8.9 ns where 64 took 7.5.
 BLOCK_WIDTH = 128 if get_host_cpu_features().get("avx512f") else 64
 WIDTH = 32
 MOST_MOVES = 2**16  # a larger table of first moves would leave the cache
 PASSES_TILE = 512  # a multiple of BLOCK_WIDTH
 
-Shape = tuple[Lanes, int, Lanes, Lanes, Lanes]  # a Network, or its fields with a value for each lane
+Shape = tuple[Vector, int, Vector, Vector, Vector]  # a Network, or its fields with a value for each element
 
 
 @helper
-def _split(x: Lanes, low_bits: Lanes) -> tuple[Lanes, Lanes]:
+def _split(x: Vector, low_bits: Vector) -> tuple[Vector, Vector]:
     return narrow(x) & narrow((uint64(1) << low_bits) - uint64(1)), narrow(x >> low_bits)
 
 
 @helper
-def _move(low: Lanes, net: Shape, tweak: Lanes, pair: int) -> Lanes:
+def _move(low: Vector, net: Shape, tweak: Vector, pair: int) -> Vector:
     """How far the first round of a pair moves `high`."""
     return mulhi(round_hash(low, narrow(tweak) ^ uint32(word(~net[1], uint64(pair)))), narrow(net[3]))
 
 
 @helper
-def _pair(move: Lanes, low: Lanes, high: Lanes, net: Shape, tweak: Lanes, pair: int) -> tuple[Lanes, Lanes]:
+def _pair(move: Vector, low: Vector, high: Vector, net: Shape, tweak: Vector, pair: int) -> tuple[Vector, Vector]:
     _, key, low_bits, rows, _ = net
     mask, shift = narrow((uint64(1) << low_bits) - uint64(1)), narrow(uint64(32) - low_bits)
     high = minimum(high + move, high + move - narrow(rows))
@@ -45,7 +45,7 @@ def _pair(move: Lanes, low: Lanes, high: Lanes, net: Shape, tweak: Lanes, pair: 
 
 
 @helper
-def _forwards(low: Lanes, high: Lanes, net: Shape, tweak: Lanes, first: int = 0) -> tuple[Lanes, Lanes]:
+def _forwards(low: Vector, high: Vector, net: Shape, tweak: Vector, first: int = 0) -> tuple[Vector, Vector]:
     pair, pairs = uint32(first), narrow(net[4])
     while any_of(pair < pairs):
         new_low, new_high = _pair(_move(low, net, tweak, pair), low, high, net, tweak, pair)
@@ -55,7 +55,7 @@ def _forwards(low: Lanes, high: Lanes, net: Shape, tweak: Lanes, first: int = 0)
 
 
 @helper
-def _backwards(low: Lanes, high: Lanes, net: Network, tweak: int) -> tuple[Lanes, Lanes]:
+def _backwards(low: Vector, high: Vector, net: Network, tweak: int) -> tuple[Vector, Vector]:
     mask, shift = (uint64(1) << net.low_bits) - uint64(1), uint64(32) - net.low_bits
     for done in range(net.pairs):
         keys = word(~net.key, net.pairs - done - uint64(1)) ^ tweak
@@ -67,7 +67,7 @@ def _backwards(low: Lanes, high: Lanes, net: Network, tweak: int) -> tuple[Lanes
 
 def _walker(rounds: Any) -> Any:
     @helper
-    def walk(low: Lanes, high: Lanes, net: Shape, tweak: Lanes) -> Lanes:
+    def walk(low: Vector, high: Vector, net: Shape, tweak: Vector) -> Vector:
         """Take what came out of the network through it again, until all of it is below its size."""
         size, _, low_bits, _, _ = net
         last_low, last_high = _split(size - uint64(1), low_bits)
@@ -86,7 +86,7 @@ _walk, _walk_back = _walker(_forwards), _walker(_backwards)
 
 
 @helper
-def permute(x: Lanes, net: Shape, tweak: Lanes) -> Lanes:
+def permute(x: Vector, net: Shape, tweak: Vector) -> Vector:
     """Every x must be below the network's size."""
     low, high = _split(x, net[2])
     low, high = _forwards(low, high, net, tweak)
@@ -107,7 +107,7 @@ def write_block(out: Buffer, net: Network, tweak: int, start: int, step: int, mo
             write(kept, move)
         low, high = _pair(move, low, high, net, tweak, 0)
         low, high = _forwards(low, high, net, tweak, 1)
-        if first + uint64(BLOCK_WIDTH) > count:  # a spare lane may be outside the permutation, and walk for ever
+        if first + uint64(BLOCK_WIDTH) > count:  # a spare element may be outside the permutation, and walk for ever
             spare = narrow(arange(BLOCK_WIDTH)) >= count - first
             low, high = where(spare, 0, low), where(spare, 0, high)
         store(out, first, _walk(low, high, net, tweak), BLOCK_WIDTH)
@@ -163,25 +163,25 @@ def _strided_kernel(out: Buffer, positions: Buffer, span: Span, cut: Slice, inne
 def _passes_kernel(out: Buffer, scratch: Buffer, span: Span, net: Network) -> None:
     """Consecutive places of short epochs, each the start of one pass.
 
-    A small network's rectangle is well above its size, and most lanes would wait while a few walk on. So those that
-    land outside are put aside, and fill the lanes of a later turn.
+    A small network's rectangle is well above its size, and most of a vector would wait while a few elements walk on.
+    So those that land outside are put aside, and fill the vectors of a later turn.
     """
     room = scratch[1] // uint64(3)
-    tweaks, places, lanes = after(scratch, room), after(scratch, uint64(2) * room), arange(8)
+    tweaks, places, offsets = after(scratch, room), after(scratch, uint64(2) * room), arange(8)
     epoch, position = span.epoch + span.start // span.length, span.start % span.length
     begun = waiting = uint64(0)
     while begun < out[1] or waiting:
         while begun < out[1] and waiting < PASSES_TILE:
             count = min(out[1] - begun, span.length - position, uint64(PASSES_TILE) - waiting)
-            tweak = (lanes & 0) + word(net.key, epoch)
+            tweak = (offsets & 0) + word(net.key, epoch)
             for i in range(uint64(0), count, uint64(8)):
-                write(scratch[0] + (waiting + i) * uint64(8), position + i + lanes)
+                write(scratch[0] + (waiting + i) * uint64(8), position + i + offsets)
                 write(tweaks[0] + (waiting + i) * uint64(8), tweak)
-                write(places[0] + (waiting + i) * uint64(8), begun + i + lanes)
+                write(places[0] + (waiting + i) * uint64(8), begun + i + offsets)
             begun, waiting, position = begun + count, waiting + count, position + count
             if position == span.length:
                 epoch, position = epoch + uint64(1), uint64(0)
-        for i in range(uint64(0), waiting * uint64(8), uint64(8 * BLOCK_WIDTH)):  # spare lanes hold anything
+        for i in range(uint64(0), waiting * uint64(8), uint64(8 * BLOCK_WIDTH)):  # spare elements hold anything
             low, high = _split(read(scratch[0] + i, arange(BLOCK_WIDTH)), net.low_bits)
             low, high = _forwards(low, high, net, read(tweaks[0] + i, arange(BLOCK_WIDTH)))
             write(scratch[0] + i, (widen(high) << net.low_bits) | widen(low))

@@ -14,7 +14,7 @@ from numba import int64, uint64
 from ..spec import FRACTION, INFINITY, LN2, LOG_TERMS, MASK64, ONE, SQRT_HALF, TWO_TO_52, Counter, Summary
 from ..spec import split_float as split_one
 from ._jit import Buffer, buffer, counter_parts, epoch_of_row, get, helper, kernel, put, take
-from ._lanes import Lanes, any_of, arange, as_bits, as_float, lane, where, write
+from ._vectors import Vector, any_of, arange, as_bits, as_float, element, where, write
 from .bits import philox
 from .weights import WIDTH, decode, load_weights, split_float, summarise, widened
 
@@ -32,13 +32,13 @@ def cutoff_rank(winners: int) -> int:
 
 
 @helper
-def _uniform(items: Lanes, key: int, epoch: int) -> Lanes:
+def _uniform(items: Vector, key: int, epoch: int) -> Vector:
     bits, _ = philox(key, items, (items & 0) + epoch)
     return as_float((bits >> 12) | ONE) - (1 - 2.0**-53)
 
 
 @helper
-def _exponential(uniform: Lanes) -> Lanes:
+def _exponential(uniform: Vector) -> Vector:
     """-ln of a uniform draw, from the basic IEEE operations alone, which give the same bits everywhere."""
     moved = as_bits(uniform) + (ONE - SQRT_HALF)
     halvings = as_float((1023 - (moved >> 52)) | TWO_TO_52) - 2.0**52
@@ -52,7 +52,7 @@ def _exponential(uniform: Lanes) -> Lanes:
 
 
 @helper
-def _keys(uniform: Lanes, weights: Lanes) -> Lanes:
+def _keys(uniform: Vector, weights: Vector) -> Vector:
     """exponential / weight, as a float with one more bit of exponent, read as an integer."""
     mantissa, exponent = split_float(weights)
     divisor = as_float((mantissa & FRACTION) | TWO_TO_52) - where(mantissa >> 52 == 0, 2.0**52, 0.0)
@@ -60,7 +60,7 @@ def _keys(uniform: Lanes, weights: Lanes) -> Lanes:
 
 
 @helper
-def _below_keys(uniform: Lanes, weights: Lanes) -> Lanes:
+def _below_keys(uniform: Vector, weights: Vector) -> Vector:
     """A cheap lower bound: -ln u >= 1 - u, and a float's bits are its logarithm to within a tenth of an octave."""
     return (as_bits(1.0 - uniform) >> 1) - (weights >> 1) + ((1995 << 51) - (1 << 49))
 
@@ -104,14 +104,14 @@ def _settle_kernel(packed: Buffer, weights: Buffer, key: int, epoch: int, bits: 
                 keys = np.empty(size, np.uint64)
             for i in range(size):
                 item = (arange(WIDTH) & 0) + (get(packed, first + i) & mask)
-                whole = lane(_keys(_uniform(item, key, epoch), decode(take(weights, item), weights[2])), 0)
+                whole = element(_keys(_uniform(item, key, epoch), decode(take(weights, item), weights[2])), 0)
                 place = i
                 while place and keys[place - uint64(1)] > whole:
                     keys[place] = keys[place - uint64(1)]
                     put(packed, first + place, get(packed, first + place - uint64(1)))
                     place -= uint64(1)
                 keys[place] = whole
-                put(packed, first + place, lane(item, 0))
+                put(packed, first + place, element(item, 0))
         first += size
 
 
@@ -170,8 +170,8 @@ def winners(out: Buffer, weights: Buffer, taken: int, key: int, epoch: int) -> b
         if any_of(_below_keys(uniform, weight) < uint64(-best[0][0])):
             keys = where(weight == 0, uint64(_ANY), _keys(uniform, weight))
             for i in range(uint64(WIDTH)):
-                if lane(keys, i) < uint64(-best[0][0]) and first + i != taken:
-                    heapq.heapreplace(best, (-int64(lane(keys, i)), -int64(first + i)))
+                if element(keys, i) < uint64(-best[0][0]) and first + i != taken:
+                    heapq.heapreplace(best, (-int64(element(keys, i)), -int64(first + i)))
     for done in range(uint64(1), out[1] + uint64(1)):
         put(out, out[1] - done, -heapq.heappop(best)[1])
     return True

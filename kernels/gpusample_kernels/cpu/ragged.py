@@ -6,7 +6,7 @@ from numba import uint64
 
 from ..spec import INFINITY, Counter
 from ._jit import Buffer, buffer, counter_parts, epoch_of_row, get, helper, kernel, put, store
-from ._lanes import arange, lane, minimum, mulhi, where
+from ._vectors import arange, element, minimum, mulhi, where
 from .bits import philox, search
 from .race import winners
 from .weights import WIDTH, least, load_weights, split_float, widened
@@ -27,7 +27,7 @@ def _by_sums(out: Buffer, weights: Buffer, sums: Buffer, key: int, epoch: int) -
         flipped = minimum(flipped, ones ^ load_weights(weights, first))
     largest = ~least(flipped)
     mantissa, top = split_float(zeros + largest)
-    while largest and not lane(mantissa, 0) << left >> uint64(63):
+    while largest and not element(mantissa, 0) << left >> uint64(63):
         left += uint64(1)
     while weights[1] >> (shift - uint64(1)):
         shift += uint64(1)
@@ -37,7 +37,7 @@ def _by_sums(out: Buffer, weights: Buffer, sums: Buffer, key: int, epoch: int) -
         units = where(right < 64, mantissa << left >> (right & 63), 0)
         for i in range(WIDTH):
             put(sums, first + uint64(i), total)
-            total += lane(units, i)
+            total += element(units, i)
     for first in range(uint64(0), out[1], uint64(WIDTH)):
         targets = mulhi(philox(key, first + arange(WIDTH), zeros + epoch)[0], total)
         store(out, first, search(sums, 1, zeros, weights[1], targets) if total else ones, WIDTH)

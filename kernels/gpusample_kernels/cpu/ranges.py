@@ -5,7 +5,7 @@ from numba import uint64
 
 from ..spec import Span
 from ._jit import Buffer, buffer, field, kernel, store
-from ._lanes import arange, mulhi, where
+from ._vectors import arange, mulhi, where
 from .bits import locate, philox, search
 
 WIDTH = 16

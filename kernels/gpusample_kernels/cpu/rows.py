@@ -1,11 +1,11 @@
 """Matrices: a shuffle of their rows, and a permutation in each row."""
 
 import torch
-from numba import uint64
+from numba import int64, uint64
 
-from ..spec import IDENTITY, LEAST_PAIRS, Counter, Network, Slice, Span
+from ..spec import IDENTITY, Counter, Network, Slice, Span, shape
 from ._jit import Buffer, buffer, counter_parts, epoch_of_row, get, helper, kernel, put, store
-from ._lanes import arange, copy_bytes, minimum, on_stack, prefetch
+from ._vectors import arange, copy_bytes, minimum, on_stack, prefetch
 from .bits import divide, word
 from .permutation import WIDTH, block, lookup, permute, strided
 from .small import CELL_WORDS, follow, write_cells
@@ -77,14 +77,16 @@ def row_permutations(out: torch.Tensor, net: Network, counter: Counter, start: i
     strided(out, Span(first, start, 1, width), Slice(net.size, 1, 0, 1, 0), IDENTITY, net)
 
 
+_shape = helper(shape)
+
+
 @helper
 def _network(size: int, key: int) -> Network:
-    """As `spec.network`."""
-    bits, one = uint64(2), uint64(1)
-    while (size - one) >> (bits + bits + one):
-        bits += one
-    rows, pairs = max(uint64(4), ((size - one) >> bits) + one), max(uint64(LEAST_PAIRS), uint64(2) + uint64(23) // bits)
-    return Network(size, key, bits, rows, pairs)
+    bits = 0
+    while int64(size) - 1 >> bits:
+        bits += 1
+    low_bits, rows, pairs = _shape(int64(size), bits, max)
+    return Network(size, key, uint64(low_bits), uint64(rows), uint64(pairs))
 
 
 @kernel

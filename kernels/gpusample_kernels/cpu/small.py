@@ -4,7 +4,7 @@ from numba import uint16, uint64
 
 from ..spec import Network
 from ._jit import Buffer, helper, kernel, put
-from ._lanes import arange, as_uint8, as_uint16, minimum, mulhi, on_stack, pick, read, truncate, write
+from ._vectors import arange, as_uint8, as_uint16, minimum, mulhi, on_stack, pick, read, truncate, write
 from .bits import round_hash, word
 
 WIDTH = 32

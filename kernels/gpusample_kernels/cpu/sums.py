@@ -18,7 +18,7 @@ from ..spec import (
     tree_size,
 )
 from ._jit import Buffer, after, buffer, counter_parts, epoch_of_row, get, helper, kernel, put, store, take
-from ._lanes import Lanes, any_of, arange, as_bits, as_float, lane, minimum, read, where, write
+from ._vectors import Vector, any_of, arange, as_bits, as_float, element, minimum, read, where, write
 from .bits import philox
 from .race import race_rows
 from .weights import WIDTH, decode, load_weights, widened
@@ -47,7 +47,7 @@ def _add_level(parents: Buffer, children: Buffer) -> None:
         for group in range(WIDTH // FANOUT):
             total, parent = 0.0, (first >> uint64(FANOUT_BITS)) + uint64(group)
             for child in range(FANOUT):
-                total += lane(values, group * FANOUT + child)
+                total += element(values, group * FANOUT + child)
             if parent < parents[1]:
                 put(parents, parent, as_bits(total))
 
@@ -68,7 +68,9 @@ def _build_kernel(sums: Buffer, totals: Buffer, weights: Buffer, size: int) -> N
 
 
 @helper
-def _step(values: Buffer, starts: Lanes, count: int, node: Lanes, target: Lanes, scale: Lanes) -> tuple[Lanes, Lanes]:
+def _step(
+    values: Buffer, starts: Vector, count: int, node: Vector, target: Vector, scale: Vector
+) -> tuple[Vector, Vector]:
     """To a child, in a level of `count` nodes."""
     first = node = node << FANOUT_BITS
     running = before = as_float(node & 0)
@@ -87,8 +89,8 @@ def _step(values: Buffer, starts: Lanes, count: int, node: Lanes, target: Lanes,
 
 
 @helper
-def _descend(sums: Buffer, weights: Buffer, size: int, rows: Lanes, bits: Lanes) -> Lanes:
-    """All lanes go down a level at a time, so that their cache misses overlap."""
+def _descend(sums: Buffer, weights: Buffer, size: int, rows: Vector, bits: Vector) -> Vector:
+    """All elements go down a level at a time, so that their cache misses overlap."""
     level, place = _height(size)
     tops, node = rows * (place + uint64(1)), bits & 0
     total = take(sums, tops + place)
@@ -148,7 +150,7 @@ def _report(status: Buffer, fault: int, place: int, value: int) -> int:
 
 @helper
 def _priority(priorities: Buffer, i: int) -> int:
-    return lane(decode(take(priorities, (arange(2) & 0) + i), priorities[2]), 0)
+    return element(decode(take(priorities, (arange(2) & 0) + i), priorities[2]), 0)
 
 
 @kernel

@@ -5,12 +5,12 @@ from numba import uint64
 
 from ..spec import MASK32, MASK64, Scaling, scaling
 from ._jit import Buffer, buffer, helper, kernel, load
-from ._lanes import Lanes, arange, minimum, total, where
+from ._vectors import Vector, arange, minimum, total, where
 from .weights import WIDTH, least
 
 
 @helper
-def _raw(weights: Buffer, first: int) -> Lanes:
+def _raw(weights: Buffer, first: int) -> Vector:
     """The bits of WIDTH weights from `first`, with zeros past the end."""
     bits = load(weights, first, arange(WIDTH), WIDTH)
     if first + uint64(WIDTH) > weights[1]:
@@ -19,7 +19,7 @@ def _raw(weights: Buffer, first: int) -> Lanes:
 
 
 @helper
-def _fixed(raw: Lanes, size: int, left: int, top: int) -> Lanes:
+def _fixed(raw: Vector, size: int, left: int, top: int) -> Vector:
     """Weights in 64-bit fixed point, the largest in [2^63, 2^64). The shift drops the sign and the exponent."""
     exponent = raw >> 23 & 255 if size == 4 else raw >> 52 & 2047
     mantissa = where(exponent == 0, raw << left, raw << left | uint64(1 << 63))
@@ -28,7 +28,7 @@ def _fixed(raw: Lanes, size: int, left: int, top: int) -> Lanes:
 
 
 @helper
-def units_of(raw: Lanes, size: int, scaled: Scaling) -> Lanes:
+def units_of(raw: Vector, size: int, scaled: Scaling) -> Vector:
     """The product's high half is put together from products of 32 bits, which vector units have."""
     fixed = _fixed(raw, size, scaled.left, scaled.top)
     scale_low, scale_high = scaled.scale & uint64(MASK32), scaled.scale >> uint64(32)
@@ -38,7 +38,7 @@ def units_of(raw: Lanes, size: int, scaled: Scaling) -> Lanes:
 
 
 @helper
-def units_at(weights: Buffer, first: int, scaled: Scaling) -> Lanes:
+def units_at(weights: Buffer, first: int, scaled: Scaling) -> Vector:
     return units_of(_raw(weights, first), weights[2], scaled)
 
 

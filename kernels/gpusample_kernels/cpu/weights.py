@@ -5,14 +5,14 @@ from numba import uint64
 
 from ..spec import INFINITY, MASK64, SIGN, Summary
 from ._jit import Buffer, buffer, helper, kernel, load
-from ._lanes import Lanes, arange, as_bits, as_float, lane, minimum, total, where
+from ._vectors import Vector, arange, as_bits, as_float, element, minimum, total, where
 from .bits import word
 
 WIDTH = 16
 
 
 @helper
-def decode(raw: Lanes, size: int) -> Lanes:
+def decode(raw: Vector, size: int) -> Vector:
     """Stored weights as float64 bits, with -0.0 as 0.0.
 
     float32 is widened by hand: the processor's conversion reads subnormals as zero after `torch.set_flush_denormal`.
@@ -26,7 +26,7 @@ def decode(raw: Lanes, size: int) -> Lanes:
 
 
 @helper
-def load_weights(weights: Buffer, first: int) -> Lanes:
+def load_weights(weights: Buffer, first: int) -> Vector:
     """WIDTH weights from `first`, with zeros past the end."""
     bits = decode(load(weights, first, arange(WIDTH), WIDTH), weights[2])
     if first + uint64(WIDTH) > weights[1]:
@@ -35,17 +35,17 @@ def load_weights(weights: Buffer, first: int) -> Lanes:
 
 
 @helper
-def split_float(bits: Lanes) -> tuple[Lanes, Lanes]:
+def split_float(bits: Vector) -> tuple[Vector, Vector]:
     """As `spec.split_float`."""
     exponent = where(bits >> 52 == 0, 1, bits >> 52)
     return bits - ((exponent - 1) << 52), exponent
 
 
 @helper
-def least(x: Lanes) -> int:
+def least(x: Vector) -> int:
     result = uint64(MASK64)
     for i in range(WIDTH):
-        result = minimum(result, lane(x, i))
+        result = minimum(result, element(x, i))
     return result
 
 

@@ -7,7 +7,7 @@ from numba import uint64
 
 from ..spec import Line, Network, Span
 from ._jit import Buffer, after, buffer, field, get, helper, kernel, load, put, store
-from ._lanes import Lanes, any_of, arange, minimum
+from ._vectors import Vector, any_of, arange, minimum
 from .bits import locate, search, word
 from .permutation import permute, write_block
 
@@ -16,7 +16,7 @@ TILE = 1024  # places of one run that are shuffled at once
 
 
 @helper
-def _place(position: Lanes, length: int, lanes: int) -> Lanes:
+def _place(position: Vector, length: int, lanes: int) -> Vector:
     """Where a position reads the line."""
     if lanes == 1:
         return position
@@ -26,7 +26,7 @@ def _place(position: Lanes, length: int, lanes: int) -> Lanes:
 
 
 @helper
-def _index(table: Buffer, line: Line, x: Lanes) -> Lanes:
+def _index(table: Buffer, line: Line, x: Vector) -> Vector:
     """That of the item at a place on the line."""
     chunks = after(table, uint64(5) * line.windows)
     chunk = field(after(chunks, uint64(2) * line.chunks), x >> line.bits, 1, 0)
@@ -66,7 +66,9 @@ def _runs_kernel(
                 count = uint64(1) + min((end - i - uint64(1)) // period, (start + net.size - x - uint64(1)) // step)
                 part = tile[0], count, tile[2]
                 write_block(part, net, word(word(key, span.epoch), start), x - start, step)
-                for j in range(uint64(0), count, uint64(8)):  # in lanes: a scalar search would be compiled to branches
+                for j in range(
+                    uint64(0), count, uint64(8)
+                ):  # as vectors: a scalar search would be compiled to branches
                     store(part, j, _index(table, line, start + load(part, j, arange(8), 8)), 8)
                 for j in range(count):
                     put(out, i + j * period, get(tile, j))

@@ -115,7 +115,7 @@ def share_of_row(count: tl.tensor, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.t
 
 @triton.jit
 def offsets_below(size: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
-    """0, 1, ..., with spare lanes repeating the last: one outside a permutation could cycle for ever."""
+    """0, 1, ..., with spare elements repeating the last: one outside a permutation could cycle for ever."""
     return u64(u32(tl.minimum(tl.arange(0, BLOCK), size - 1)))
 
 

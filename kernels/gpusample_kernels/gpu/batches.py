@@ -72,7 +72,7 @@ def _gather_kernel(
         first -= tl.cdiv(total, BLOCK) * BLOCK
 
 
-def _layout(tensor: torch.Tensor) -> tuple[int, tuple[int, int, int]]:
+def _in_units(tensor: torch.Tensor) -> tuple[int, tuple[int, int, int]]:
     """The elements in a tensor's unit, and its shape for the kernel."""
     matrix, unit = tensor.view(tensor.shape[0], -1), 16 // tensor.itemsize
     width, (row, column) = matrix.shape[1], matrix.stride()
@@ -88,7 +88,7 @@ def gatherer(given: Sequence[torch.Tensor]) -> Gather:
         some, others = gatherer(given[:MOST_TENSORS]), gatherer(given[MOST_TENSORS:])
         return lambda *batch: some(*batch) + others(*batch)
     tensors, height = tuple(given), min(map(len, given))
-    units, shapes = zip(*map(_layout, tensors), strict=True)
+    units, shapes = zip(*map(_in_units, tensors), strict=True)
     variant = units, shapes, tuple((tensor.dtype, tensor.data_ptr() % 16 == 0) for tensor in tensors)
     rows = [(tensor.new_empty, tensor.shape[1:], shape[0]) for tensor, shape in zip(tensors, shapes, strict=True)]
 

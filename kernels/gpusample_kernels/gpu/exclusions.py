@@ -71,23 +71,23 @@ def _exclude_kernel(
     """`length` is that of `indices`, or of each of its rows if it is a matrix."""
     SORTED: tl.constexpr = starts_ptr is not None
     row, first = share_of_row(width, WARP)
-    lanes = tl.arange(0, WARP)
+    threads = tl.arange(0, WARP)
     start, size, outside = row * length.to(tl.int64), length.to(tl.int64), row < 0
     if SORTED:
         start, size, outside = bounds_of(starts_ptr, sizes_ptr, row, length)
-    row_ptr, bad, done = indices_ptr + start, lanes < 0, size * 0
+    row_ptr, bad, done = indices_ptr + start, threads < 0, size * 0
     while (first == 0) & (done < size):
-        indices = tl.load(row_ptr + done + lanes, done + lanes < size, -1)
+        indices = tl.load(row_ptr + done + threads, done + threads < size, -1)
         bad |= u64(indices + 1) > u64(buckets)
         if SORTED:
-            bad |= tl.load(row_ptr + done + lanes + 1, done + lanes + 1 < size, 2**31) < indices
+            bad |= tl.load(row_ptr + done + threads + 1, done + threads + 1 < size, 2**31) < indices
         done += WARP
     reject((word_ptr, waits), outside | (tl.max(bad.to(tl.int32)) > 0), BAD_EXCLUSION)
-    places, epoch = row * width.to(tl.int64) + first + lanes, read_counter(counter_ptr, counter)
-    positions, wanted = places, first + lanes < width.to(tl.int64)
+    places, epoch = row * width.to(tl.int64) + first + threads, read_counter(counter_ptr, counter)
+    positions, wanted = places, first + threads < width.to(tl.int64)
     if counter_ptr is not None:  # noqa: SIM102  the first is decided by the compiler
         if counter != 0:
-            positions, epoch = first + lanes, epoch_of_row(counter_ptr, counter, row)
+            positions, epoch = first + threads, epoch_of_row(counter_ptr, counter, row)
     own, items, tries = word(word(u64(key), epoch), u64(positions)), tl.load(out_ptr + places, wanted, 0), u64(size * 0)
     hit = wanted & _is_among(items, row_ptr, size, SORTED)
     while (tl.max(hit.to(tl.int32)) > 0) & (tries < u64(most)):

@@ -1,7 +1,7 @@
 """The Feistel network.
 
-A `net` is a tuple of a `Network`'s fields, which may have a value for each lane, its key aside. Its `round_keys` may
-follow them.
+A `net` is a tuple of a `Network`'s fields, which may have a value for each element, its key aside. Its `round_keys`
+may follow them.
 """
 
 import triton
@@ -86,7 +86,7 @@ def permute(x: tl.tensor, net: tl.tuple, tweak: tl.tensor, INVERSE: tl.constexpr
 
 @triton.jit
 def network(size: tl.tensor, key: tl.tensor) -> tl.tuple:
-    """As `spec.network`, for a size of at least 1 in each lane."""
+    """The twin of `spec.shape`, for a size of at least 1 in each element."""
     low_bits = tl.maximum(bit_length(size - 1) >> 1, 2)
     pairs = u64(tl.maximum(2 + 23 // u32(low_bits), LEAST_PAIRS))
     return size, key, low_bits, tl.maximum(((size - 1) >> low_bits) + 1, 4), pairs

@@ -12,7 +12,7 @@ from .feistel import ALL_ONES, permute
 
 STRETCH_BITS = tl.constexpr(spec.STRETCH_BITS)
 
-# For one warp: it needs no barrier to learn whether any lane walks on, and fewer lanes wait when one does.
+# For one warp: it needs no barrier to learn whether any element walks on, and fewer elements wait when one does.
 BLOCK = 128
 
 

@@ -32,7 +32,7 @@ def _block_kernel(
     if (u64(size) >> 31 == 0) & (mine == BLOCK):
         store(out_ptr, first, mine, permute(u32(place) + u32(offsets) * u32(step), net, tweak), BLOCK)
     else:
-        x = place + u64(u32(tl.minimum(offsets, mine - 1))) * u64(step)  # as `lanes` does
+        x = place + u64(u32(tl.minimum(offsets, mine - 1))) * u64(step)  # as `offsets_below` does
         store(out_ptr, first, mine, permute(x, net, tweak), BLOCK)
 
 

@@ -41,12 +41,12 @@ def _first_program(ends_ptr: tl.tensor, row: tl.tensor, bits: tl.tensor) -> tl.t
 
 
 @triton.jit
-def _locate(layout: tl.tuple, verdict: tl.tuple, BY_ROW: tl.constexpr) -> tl.tuple:
+def _locate(bounds: tl.tuple, verdict: tl.tuple, BY_ROW: tl.constexpr) -> tl.tuple:
     """This program's row; that row's start, size, first program and number of pieces; and a piece's size.
 
     Bad sizes spoil the sums in `ends`, so each program also checks the row of its own number, and all is clamped.
     """
-    starts_ptr, sizes_ptr, ends_ptr, length, rows, spare = layout
+    starts_ptr, sizes_ptr, ends_ptr, length, rows, spare = bounds
     own, rows, spare = tl.program_id(0).to(tl.int64), rows.to(tl.int64), spare.to(tl.int64)
     reject(verdict, bounds_of(starts_ptr, sizes_ptr, tl.minimum(own, rows - 1), length)[2], BAD_ROW)
     bits = bit_length(u64(tl.load(ends_ptr + rows - 1)) // u64(spare)).to(tl.int64)
@@ -77,20 +77,20 @@ def _candidates(source: tl.tuple, places: tl.tensor, end: tl.tensor, MERGE: tl.c
 @triton.jit
 def _next_winners(source: tl.tuple, begin: tl.tensor, end: tl.tensor, last: tl.tuple, MERGE: tl.constexpr) -> tl.tuple:
     """The WARP least pairs of a key and its place that come after the `last` pair, in no order."""
-    lanes, last_key, last_place, first = tl.arange(0, WARP), last[0], last[1], begin
-    best, places = tl.full([WARP], NEVER, tl.int64), begin + lanes
+    threads, last_key, last_place, first = tl.arange(0, WARP), last[0], last[1], begin
+    best, places = tl.full([WARP], NEVER, tl.int64), begin + threads
     while first < end:
-        keys = _candidates(source, first + lanes, end, MERGE)
-        keys = tl.where((keys > last_key) | ((keys == last_key) & (first + lanes > last_place)), keys, NEVER)
+        keys = _candidates(source, first + threads, end, MERGE)
+        keys = tl.where((keys > last_key) | ((keys == last_key) & (first + threads > last_place)), keys, NEVER)
         if first == begin:
             best = keys
         else:
             least, worst = tl.min(keys), tl.max(best)
             while least < worst:  # an earlier place wins a tie
-                lane = tl.min(tl.where(keys == least, lanes, WARP))
+                thread = tl.min(tl.where(keys == least, threads, WARP))
                 loses = places == tl.max(tl.where(best == worst, places, -1))
-                best, places = tl.where(loses, least, best), tl.where(loses, first + lane, places)
-                keys = tl.where(lanes == lane, NEVER, keys)
+                best, places = tl.where(loses, least, best), tl.where(loses, first + thread, places)
+                keys = tl.where(threads == thread, NEVER, keys)
                 least, worst = tl.min(keys), tl.max(best)
         first += WARP
     return best, places
@@ -104,8 +104,8 @@ def _race_kernel(
     key: tl.uint64, MERGE: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each piece writes its winners' keys and items to `found`. To MERGE, each row then finds the winners of those."""
-    layout, verdict = (starts_ptr, sizes_ptr, ends_ptr, length, rows, spare), (word_ptr, waits)
-    row, start, size, first, pieces, piece = _locate(layout, verdict, MERGE)
+    bounds, verdict = (starts_ptr, sizes_ptr, ends_ptr, length, rows, spare), (word_ptr, waits)
+    row, start, size, first, pieces, piece = _locate(bounds, verdict, MERGE)
     own, wanted = tl.program_id(0).to(tl.int64), count.to(tl.int64)
     items_ptr, epoch = found_ptr + (rows + spare).to(tl.int64) * wanted, epoch_of_row(counter_ptr, counter, row)
     if MERGE:
@@ -158,15 +158,15 @@ def _sums_kernel(
     key: tl.uint64, PASS: tl.constexpr,
 ) -> None:  # fmt: skip
     """In pass 0 each piece finds its largest weight, in pass 1 its units, and in pass 2 the draws that fall in it."""
-    layout, verdict = (starts_ptr, sizes_ptr, ends_ptr, length, rows, spare), (word_ptr, waits)
-    row, start, size, first, pieces, piece = _locate(layout, verdict, False)
-    own, lanes, sums_ptr = tl.program_id(0).to(tl.int64), tl.arange(0, WARP), found_ptr + (rows + spare).to(tl.int64)
+    bounds, verdict = (starts_ptr, sizes_ptr, ends_ptr, length, rows, spare), (word_ptr, waits)
+    row, start, size, first, pieces, piece = _locate(bounds, verdict, False)
+    own, threads, sums_ptr = tl.program_id(0).to(tl.int64), tl.arange(0, WARP), found_ptr + (rows + spare).to(tl.int64)
     if u64(own - first) < u64(pieces):
         weights_ptr, begin = weights_ptr + start, (own - first) * piece
         end, found = tl.minimum(begin + piece, size), tl.zeros([WARP], tl.uint64)
         if PASS == 0:
             while begin < end:
-                found = tl.maximum(found, widened(load_bits(weights_ptr + begin + lanes, begin + lanes < end)))
+                found = tl.maximum(found, widened(load_bits(weights_ptr + begin + threads, begin + threads < end)))
                 begin += WARP
             reject(verdict, is_bad(tl.max(found)), BAD_ROW)
             tl.store(found_ptr + own, tl.max(found).to(tl.int64))
@@ -182,16 +182,16 @@ def _sums_kernel(
             total, before = _over_pieces(sums_ptr + first, pieces)[1], _over_pieces(sums_ptr + first, own - first)[1]
             units, epoch, done = tl.load(sums_ptr + own), epoch_of_row(counter_ptr, counter, row), own * 0
             while done < count.to(tl.int64):
-                wanted, bits = done + lanes < count.to(tl.int64), philox(u64(key), u64(done + lanes), epoch)[0]
+                wanted, bits = done + threads < count.to(tl.int64), philox(u64(key), u64(done + threads), epoch)[0]
                 targets = tl.umulhi(bits, u64(total) + found).to(tl.int64) - before
                 mine = wanted & (u64(targets) < u64(units))
-                items, item, reached, most = begin + 0 * lanes, begin, own * 0, tl.max(tl.where(mine, targets, -1))
+                items, item, reached, most = begin + 0 * threads, begin, own * 0, tl.max(tl.where(mine, targets, -1))
                 while (reached <= most) & (item < end):
                     sums = reached + tl.cumsum(_units(weights_ptr, item, end, scaled), 0)
                     items += tl.sum((sums[None, :] <= targets[:, None]).to(tl.int32), 1)
                     item, reached = item + WARP, tl.max(sums)
-                empty = wanted & (total + (own - first) + 0 * lanes == 0)
-                tl.store(out_ptr + row * count.to(tl.int64) + done + lanes, tl.where(empty, -1, items), mine | empty)
+                empty = wanted & (total + (own - first) + 0 * threads == 0)
+                tl.store(out_ptr + row * count.to(tl.int64) + done + threads, tl.where(empty, -1, items), mine | empty)
                 done += WARP
 
 

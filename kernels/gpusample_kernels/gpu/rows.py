@@ -82,7 +82,7 @@ def _rows_kernel(
     first, mine = share(count, BLOCK)
     net = size, key, low_bits, rows, pairs, k0, k1, k2, k3
     row, column = (u64(start) + first) // u64(width), (u64(start) + first) % u64(width)
-    if column + BLOCK <= u64(width):  # all in one row, whose keys the lanes share
+    if column + BLOCK <= u64(width):  # all in one row, whose keys the elements share
         x = permute(
             column + u64(as_stored(out_ptr, BLOCK)), net, word(u64(key), epoch_of_row(counter_ptr, counter, row))
         )

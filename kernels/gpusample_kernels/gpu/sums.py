@@ -199,7 +199,7 @@ def _row_draws_kernel(
     if built == 0:
         _finish_tree(level_ptr, size, height, BLOCK)
     mine = tl.minimum(u64(shared) - u64(first), BLOCK).to(tl.int32)
-    rows, number = divide(u64(first) + offsets_below(mine, BLOCK), u64(drawn))  # spare lanes store the same
+    rows, number = divide(u64(first) + offsets_below(mine, BLOCK), u64(drawn))  # spare elements store the same
     rows += u64(row)
     root_ptr = sums_ptr + ((rows + 1) * u64(width) - 1).to(tl.int64)
     root, bits = tl.load(root_ptr), philox(u64(key), number, epoch_of_row(counter_ptr, counter, rows))[0]

@@ -1,6 +1,6 @@
 """A Numba type for SIMD vectors, so that a CPU kernel reads like its Triton twin.
 
-Numba widens 32-bit integers to 64 bits, and LLVM then vectorises at half width or not at all. `Lanes` is an LLVM
+Numba widens 32-bit integers to 64 bits, and LLVM then vectorises at half width or not at all. `Vector` is an LLVM
 vector of a fixed element type, which LLVM splits into whatever registers the machine has. Arithmetic wraps, and a
 scalar beside a vector is converted to its type and repeated. The functions here also take plain scalars.
 """
@@ -14,42 +14,44 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-Lanes = Any  # in annotations: a vector, or a scalar that stands for one
+Vector = Any  # in annotations: a vector, or a scalar that stands for one
 
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
 
 
-class LanesType(types.Type):
+class _Kind(types.Type):
+    """A vector's type to Numba."""
+
     def __init__(self, dtype: Any, count: int) -> None:
         self.dtype, self.count = dtype, count
-        super().__init__(f"Lanes({dtype}, {count})")
+        super().__init__(f"Vector({dtype}, {count})")
 
 
-@register_model(LanesType)
-class _LanesModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, lanes: LanesType) -> None:
-        super().__init__(manager, lanes, ir.VectorType(manager.lookup(lanes.dtype).get_value_type(), lanes.count))
+@register_model(_Kind)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: _Kind) -> None:
+        super().__init__(manager, vector, ir.VectorType(manager.lookup(vector.dtype).get_value_type(), vector.count))
 
 
 def _element(kind: Any) -> Any:
-    return kind.dtype if isinstance(kind, LanesType) else types.unliteral(kind)
+    return kind.dtype if isinstance(kind, _Kind) else types.unliteral(kind)
 
 
 def _shaped(dtype: Any, *kinds: Any) -> Any:
     """`dtype` in the shape of the first vector among `kinds`, or alone if there is none."""
-    return next((LanesType(dtype, kind.count) for kind in kinds if isinstance(kind, LanesType)), dtype)
+    return next((_Kind(dtype, kind.count) for kind in kinds if isinstance(kind, _Kind)), dtype)
 
 
 def _common(*kinds: Any) -> Any:
-    return next((kind for kind in kinds if isinstance(kind, LanesType)), _element(kinds[0]))
+    return next((kind for kind in kinds if isinstance(kind, _Kind)), _element(kinds[0]))
 
 
 def _coerce(context: Any, builder: Any, value: Any, source: Any, target: Any) -> Any:
-    if isinstance(source, LanesType):
+    if isinstance(source, _Kind):
         assert source == target, f"{source} beside {target}: narrow or widen one"
         return value
     value = context.cast(builder, value, source, _element(target))
-    if not isinstance(target, LanesType):
+    if not isinstance(target, _Kind):
         return value
     first = builder.insert_element(ir.VectorType(value.type, target.count)(ir.Undefined), value, _I32(0))
     return builder.shuffle_vector(first, first, ir.VectorType(_I32, target.count)(None))
@@ -63,14 +65,14 @@ def _operator(function: Callable[..., Any], on_integers: str, on_floats: str = "
     @type_callable(function)
     def type_it(_: Any) -> Any:
         def result(a: Any, b: Any) -> Any:
-            if isinstance(a, LanesType) or isinstance(b, LanesType):
+            if isinstance(a, _Kind) or isinstance(b, _Kind):
                 return _shaped(types.boolean, a, b) if relation else _common(a, b)
             return None
 
         return result
 
-    @lower_builtin(function, LanesType, types.Any)
-    @lower_builtin(function, types.Number, LanesType)
+    @lower_builtin(function, _Kind, types.Any)
+    @lower_builtin(function, types.Number, _Kind)
     def lower_it(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         emit = getattr(builder, on_floats if _common(*signature.args).dtype == types.float64 else on_integers)
         return emit(*([relation] if relation else []), *_operands(context, builder, signature.args, values))
@@ -119,9 +121,9 @@ def _split(builder: Any, x: Any) -> tuple[Any, Any]:
 
 
 def _narrow(builder: Any, x: Any, _: Any) -> Any:
-    """uint32 vectors keep their lanes in the order 0, n/2, 1, n/2 + 1, ..., so that no element has to cross a register.
+    """uint32 vectors keep their elements in the order 0, n/2, 1, n/2 + 1, ..., so that none has to cross a register.
 
-    `widen` undoes that. A condition made from lanes of one width therefore cannot select lanes of the other.
+    `widen` undoes that. A condition made from elements of one width therefore cannot select elements of the other.
     """
     count = x.type.count
     first, second = (_shuffle(builder, x, x, half) for half in (range(count // 2), range(count // 2, count)))
@@ -136,7 +138,7 @@ def _conversion(dtype: Any, instruction: str, on_vectors: Callable[..., Any] | N
     @intrinsic
     def convert(_: Any, x: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            special = on_vectors if isinstance(x, LanesType) else None
+            special = on_vectors if isinstance(x, _Kind) else None
             target = context.get_value_type(signature.return_type)
             return (special or getattr(ir.IRBuilder, instruction))(builder, values[0], target)
 
@@ -159,7 +161,7 @@ as_bits = _conversion(types.uint64, "bitcast")
 def arange(_: Any, count: Any) -> Any:
     """0, 1, ... as uint64. `count` is a constant."""
     size = count.literal_value
-    return LanesType(types.uint64, size)(count), lambda *_: ir.VectorType(_I64, size)(list(range(size)))
+    return _Kind(types.uint64, size)(count), lambda *_: ir.VectorType(_I64, size)(list(range(size)))
 
 
 @intrinsic
@@ -210,7 +212,7 @@ def any_of(_: Any, condition: Any) -> Any:
 
 @intrinsic
 def total(_: Any, x: Any) -> Any:
-    """The sum of uint64 lanes."""
+    """The sum of uint64 elements."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         kind, name = ir.FunctionType(_I64, [values[0].type]), f"llvm.vector.reduce.add.v{x.count}i64"
@@ -220,7 +222,7 @@ def total(_: Any, x: Any) -> Any:
 
 
 @intrinsic
-def lane(_: Any, x: Any, i: Any) -> Any:
+def element(_: Any, x: Any, i: Any) -> Any:
     """Element i."""
     return x.dtype(x, i), lambda context, builder, signature, values: builder.extract_element(*values)
 
@@ -277,7 +279,7 @@ def gather(_: Any, addresses: Any, like: Any) -> Any:
     """The value at each address, of the type of the scalar `like`."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        if not isinstance(addresses, LanesType):
+        if not isinstance(addresses, _Kind):
             return builder.load(_pointer(builder, values[0], values[1].type), align=1)
         result = context.get_value_type(signature.return_type)(ir.Undefined)
         for i in map(_I32, range(addresses.count)):
