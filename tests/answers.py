@@ -142,7 +142,7 @@ def _batches(trial: Trial) -> list[int]:
     values, size = case["values"] * case["repeat"], case["batch_size"]
     by_group = case["by"] == "group"
     found = buckets.by_group(values, size) if by_group else buckets.by_length(values, size, case.get("max_tokens"))
-    order, seed = GroupedOrder(found, case["whole"], case["together"], False), case["seed"]
+    order, seed = GroupedOrder(found, case["whole"], case["together"]), case["seed"]
 
     def lookup(items: Order, seed: int, epoch: int, positions: Any) -> torch.Tensor:
         return items.at(kernels, torch.from_numpy(positions).to(places.device), seed, epoch)

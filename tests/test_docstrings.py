@@ -27,7 +27,7 @@ METHODS = {
     for kind in filter(inspect.isclass, PUBLIC.values())
     for name, method in inspect.getmembers(kind, inspect.isroutine)
     if not name.startswith("_") and (getattr(method, "__module__", "") or "").startswith("gpusample")
-    if kind.__name__ != "SamplerCallback"  # its methods are hooks, which Lightning documents and calls
+    if ".integrations." not in kind.__module__  # their methods are hooks, which the trainers document and call
 }
 EVERYTHING = PUBLIC | METHODS
 
@@ -35,7 +35,7 @@ EVERYTHING = PUBLIC | METHODS
 @pytest.mark.parametrize("name", EVERYTHING)
 def test_a_docstring_describes_every_argument_and_the_result(name):
     thing = EVERYTHING[name]
-    doc, signature = inspect.cleandoc(thing.__doc__), inspect.signature(thing)
+    doc, signature = inspect.getdoc(thing), inspect.signature(thing)
     parameters = [one for one in signature.parameters.values() if one.name != "self"]
     assert doc.splitlines()[0].endswith(".")
     described = re.findall(r"^    (\w+): ", doc.partition("Args:")[2].partition("\n\n")[0], re.MULTILINE)

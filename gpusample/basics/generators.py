@@ -5,13 +5,11 @@ import os
 import random
 import threading
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import torch
 
-_NUMPY: Any = np.random.mtrand
-_SMALL, _SPARE = np.random.SFC64(0), np.random.MT19937(0)
+_SPARE = np.random.MT19937(0)
 _turn = threading.RLock()
 
 
@@ -33,26 +31,14 @@ def seed_all(key: int) -> None:
 
 def use_numpys_default() -> None:
     """Leave NumPy's bit generator, which a user may have replaced, untouched from now on."""
-    _NUMPY.set_bit_generator(_SPARE)
-
-
-@contextlib.contextmanager
-def _small(numpy: Any) -> Iterator[None]:
-    """Copying NumPy's whole state takes ten times as long as all the rest. This leaves only its spare normal in it."""
-    whole, numpy._bit_generator = numpy._bit_generator, _SMALL
-    try:
-        yield
-    finally:
-        numpy._bit_generator = whole
+    np.random.set_bit_generator(_SPARE)
 
 
 @contextlib.contextmanager
 def borrowed() -> Iterator[None]:
     """Afterwards all three are as they were. Threads take turns."""
     with _turn:
-        numpy, bits = _NUMPY._rand, _NUMPY.get_bit_generator()
-        with _small(numpy):
-            rest = numpy.get_state(legacy=False)
+        bits, of_numpy = np.random.get_bit_generator(), np.random.get_state(legacy=False)
         of_torch, of_python = torch.default_generator.get_state(), random.getstate()
         use_numpys_default()
         try:
@@ -60,7 +46,6 @@ def borrowed() -> Iterator[None]:
         finally:
             torch.default_generator.set_state(of_torch)
             random.setstate(of_python)
-            _NUMPY.set_bit_generator(bits)
-            if rest["has_gauss"]:
-                with _small(numpy):
-                    numpy.set_state(rest)
+            np.random.set_bit_generator(bits)
+            if of_numpy["has_gauss"]:  # the one thing that its own bit generator has not kept
+                np.random.set_state(of_numpy)

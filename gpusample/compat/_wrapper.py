@@ -153,11 +153,6 @@ class DistributedSamplerWrapper(Sampler):
         self.__dict__["shuffle"] = shuffle
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the next iteration's epoch, for the inner sampler too.
-
-        Args:
-            epoch: Its number, from 0.
-        """
         super().set_epoch(epoch)
         if hasattr(self.sampler, "set_epoch"):
             self.sampler.set_epoch(epoch)

@@ -46,9 +46,9 @@ def _engine(target: Target, order: Order | None) -> Engine:
     return engine_for(target.device)
 
 
-def _fall_back(error: RuntimeError, target: Target, order: Order | None = None) -> Engine:
-    """The CPU's engine, if that may take over."""
-    if isinstance(error, Unusable):
+def _fall_back(error: RuntimeError, target: Target, order: Order | None = None, captured: bool = True) -> Engine:
+    """The CPU's engine, if that may take over. It may not for work that a CUDA graph would have `captured`."""
+    if isinstance(error, Unusable) and captured:
         tracers.refuse_capture(str(error), "Make the same call once before the capture, with its result on the GPU")
     allow_fallback(error, target)
     if order:
@@ -201,10 +201,7 @@ def blocks(
                 return
             engine = cpu_engine()
     except RuntimeError as error:
-        allow_fallback(error, target)
-        if job.order:
-            job.order.leave_gpu()
-        engine = cpu_engine()
+        engine = _fall_back(error, target, job.order, captured=False)
     first_block = FIRST_BLOCK * (4 if total and total <= 4 * FIRST_BLOCK else 1)  # a short epoch is one block
     for first, count in block_sizes(done, total, block_size or CPU_BLOCK, unit, first_block):
         block = torch.empty(count, dtype=torch.int64, device=CPU)

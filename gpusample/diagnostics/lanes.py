@@ -1,10 +1,6 @@
 """Ranks, workers, batches and datasets with which an order's reads are no longer local."""
 
-from typing import Any
-
-import numpy as np
-import torch
-
+from ..functions.split import safe_sizes
 from ..reading.cursor import Cursor
 from ..reading.schedule import Schedule
 
@@ -13,7 +9,9 @@ def lost_gain(schedule: Schedule, cursor: Cursor) -> str | None:
     shard, (lanes, workers, step) = cursor.shard, cursor.shard.order.lanes or (0, 1, 1)
     loader, length = cursor.owner and cursor.owner(), shard.order.length
     start = shard.position + shard.epoch * length * shard.order.joined
-    if lanes % shard.world:
+    if safe_sizes(getattr(loader, "dataset", schedule.dataset)) == ():
+        fault, remedy = "a part of a split, whose neighbouring items are stored far apart", "Split it with stable=True"
+    elif lanes % shard.world:
         fault = f"lanes={lanes}, which its {shard.world} ranks do not divide"
         remedy = "In a new run, make lanes a multiple of each world size that it may have"
     elif lanes and schedule.epoch_size and length % shard.world:
@@ -31,15 +29,3 @@ def lost_gain(schedule: Schedule, cursor: Cursor) -> str | None:
     else:
         return None
     return f"this gpusample sampler has {fault}, so chunks are read several times. The samples are right. {remedy}"
-
-
-def scattered(dataset: Any) -> str | None:
-    """Whether a dataset that is read by chunks is a shuffled view of the stored one."""
-    while isinstance(dataset, torch.utils.data.Subset):
-        if np.any(np.diff(np.asarray(dataset.indices[:99], np.int64)) < 0):
-            return (
-                "this gpusample sampler reads chunks of a shuffled Subset, such as a part of a random split. Its "
-                "neighbouring items are stored far apart, so reads are not local. Split it with stable=True"
-            )
-        dataset = dataset.dataset
-    return None

@@ -83,10 +83,8 @@ class Watch(Observer):
             self.warn(_BATCHED_AGAIN)
         if cursor.shared:
             self.warn(trainers.sharded_draw(schedule))
-            self.warn(order.advice(cursor.shard.world))
         if order.lanes:
             self.warn(lanes.lost_gain(schedule, cursor))
-            self.warn(lanes.scattered(getattr(cursor.owner and cursor.owner(), "dataset", schedule.dataset)))
         if cursor.look:
             return False
         self._snapshots = "torchdata" in sys.modules and trainers.keeps_snapshots()

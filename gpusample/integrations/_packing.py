@@ -194,17 +194,7 @@ class PackingMixin:
         return super()._prepare_inputs(inputs)  # type: ignore[misc]
 
     def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Score a batch as the trainer does, and count the labels of a packed one.
-
-        Args:
-            model: The model to evaluate.
-            inputs: The batch.
-            args: Whatever else the trainer passes.
-            kwargs: Likewise.
-
-        Returns:
-            The loss, the logits and the labels, with the batch's own rows even if the model was given one row.
-        """
+        """Score a batch as the trainer does, and count a packed one's labels. The results have the batch's own rows."""
         step = functools.partial(super().prediction_step, model)  # type: ignore[misc]
         if not isinstance(inputs, _Packed) or "labels" not in inputs:
             return step(inputs, *args, **kwargs)
@@ -226,15 +216,7 @@ class PackingMixin:
         return loss, *recursively_apply(in_rows, others)
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
-        """Evaluate as the trainer does. Packed rows differ in their labels, so their loss is the mean over all labels.
-
-        Args:
-            args: Those of the trainer.
-            kwargs: Likewise.
-
-        Returns:
-            The trainer's result.
-        """
+        """Evaluate as the trainer does. Packed rows differ in their labels, so the loss is a mean over labels."""
         self._losses = []
         result = super().evaluation_loop(*args, **kwargs)  # type: ignore[misc]
         if self._losses:

@@ -194,16 +194,7 @@ class TrainerMixin(PackingMixin):
             self._gpusample.pause(False)
 
     def set_initial_training_values(self, args: Any, dataloader: Any, *rest: Any) -> tuple[Any, ...]:
-        """Plan the run as the trainer does, but let `max_steps` alone end it, since a skip makes an epoch shorter.
-
-        Args:
-            args: The training arguments.
-            dataloader: The loader to train on.
-            rest: Whatever else this version of the trainer passes.
-
-        Returns:
-            The trainer's values, of which the first is the most epochs.
-        """
+        """Plan the run as the trainer does, but let `max_steps` alone end it, since a skip makes an epoch shorter."""
         epochs, steps_an_epoch, *others, steps = super().set_initial_training_values(args, dataloader, *rest)  # type: ignore[misc]
         self._counts_epochs = epochs < sys.maxsize and not isinstance(self.train_dataset, IterableDataset)
         self._gpusample.epochs = epochs
@@ -232,28 +223,14 @@ class TrainerMixin(PackingMixin):
             self.state.global_step.epochs = self.state.epoch
 
     def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: Any) -> Any:
-        """Fetch a step's batches. Any other loop over the loader, such as a callback's, does not move its state.
-
-        Args:
-            epoch_iterator: The loader's iterator.
-            num_batches: The most to fetch.
-            device: Where their labels are counted.
-
-        Returns:
-            The batches, and the number of labels in them.
-        """
+        """Fetch a step's batches. Any other loop over the loader, such as a callback's, does not move its state."""
         self._gpusample.pause(False)
         fetched = super().get_batch_samples(epoch_iterator, num_batches, device)  # type: ignore[misc]
         self._gpusample.pause(True)
         return fetched
 
     def get_train_dataloader(self) -> DataLoader[Any]:
-        """Build the loader to train on.
-
-        Returns:
-            A gpusample loader with the settings of the one that the trainer would use. For an `IterableDataset` it is
-            that one.
-        """
+        """A gpusample loader with the settings of the trainer's own, which is kept for an `IterableDataset`."""
         theirs, args, sampler = super().get_train_dataloader(), self.args, self.train_sampler  # type: ignore[misc]
         if isinstance(self.train_dataset, IterableDataset) and sampler is None:
             return theirs
@@ -286,15 +263,7 @@ class TrainerMixin(PackingMixin):
         return DataLoader(theirs.dataset, size, sampler=sampler, drop_last=stock.drop_last, **settings)
 
     def get_resumed_dataloader(self, dataloader: DataLoader[Any], num_batches: int) -> DataLoader[Any]:
-        """Skip nothing on a resume, since the loader's state is already loaded.
-
-        Args:
-            dataloader: The loader to train on.
-            num_batches: The batches that the stock Trainer would skip.
-
-        Returns:
-            The same loader. That of an `IterableDataset` skips them, as in the stock Trainer.
-        """
+        """Skip nothing on a resume, since the loader's state is already loaded."""
         stream = isinstance(self.train_dataset, IterableDataset)
         return skip_first_batches(dataloader, num_batches) if stream else dataloader
 

@@ -119,10 +119,6 @@ class Order(ABC):
         """The length of the smaller order of this kind that a state describes, if that can be known."""
         return int(saved.get("num_samples") or saved.get("batches") or saved["size"])
 
-    def advice(self, world: int) -> str | None:
-        """A warning, if it is badly suited to that many ranks."""
-        return None
-
     @property
     def needs_host(self) -> bool:
         """Whether the host must know the positions, to prepare their epoch or to decode them."""

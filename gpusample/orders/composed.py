@@ -70,9 +70,6 @@ class Recut(Derived):
     def reconcile(self, saved: Fields, mine: Fields, epoch: int, drawn: int) -> str | None:
         return self.source.reconcile(saved, mine, epoch, drawn)
 
-    def advice(self, world: int) -> str | None:
-        return self.source.advice(world)
-
 
 class Batched(NumberedOrder):
     """Each epoch of an order of indices, cut into batches."""

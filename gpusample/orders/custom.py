@@ -1,7 +1,6 @@
 """An order that a user's function, list or sampler gives."""
 
 import contextlib
-import random
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from typing import Any
 
@@ -10,7 +9,7 @@ import torch
 
 from gpusample_kernels.spec import MASK64
 
-from ..basics import callers, checks, generators, relay, seeds
+from ..basics import checks, generators, relay, seeds
 from .base import Lookup, NumberedOrder
 from .listing import Listing
 from .subset import refuse_index
@@ -21,7 +20,6 @@ _AHEAD = 2**14  # positions that an iteration may have read beyond its state, wh
 # How samplers name their number of ranks and their rank.
 _WORLDS = ("num_replicas", "world_size", "num_processes", "num_shards", "_num_replicas", "_world_size")
 _RANKS = ("rank", "global_rank", "local_rank", "process_index", "shard_id", "_rank")
-_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 
 def layers(source: Any) -> list[Any]:
@@ -41,17 +39,6 @@ def _refuse_sharded(source: Any) -> None:
                     f"source shards itself: its {type(layer).__name__} has {name}={world}. CustomSampler would shard "
                     f"it again, and most of the data would be lost. Build it for one rank, with {name}=1 and rank 0"
                 )
-
-
-def _warn_of_own_generator(source: Any) -> None:
-    """Such a source would otherwise be found out only by the resume that it spoils."""
-    found = layers(source)
-    kept = (value for layer in found for value in getattr(layer, "__dict__", {}).values())
-    if any(isinstance(value, _GENERATORS) for value in kept) and not any(hasattr(one, "set_epoch") for one in found):
-        callers.warn(
-            f"this {type(source).__name__} has a generator of its own and no set_epoch, so gpusample can probably not "
-            "reproduce its epochs, and would refuse to resume it. Let it draw from the global generators"
-        )
 
 
 def _len(source: Any) -> int | None:
@@ -78,7 +65,6 @@ class CustomOrder(NumberedOrder):
         if isinstance(source, str | bytes) or not (isinstance(source, Iterable) or callable(source)):
             raise TypeError(f"source must be a function of (seed, epoch), a list or a sampler, got {source!r:.60}")
         _refuse_sharded(source)
-        _warn_of_own_generator(source)
         self._source, self.random = source, not is_fixed(source)
         self._kept: dict[tuple[int, int], Listing] = {}
         if (length := _len(source) if isinstance(source, Iterable) else None) is None:

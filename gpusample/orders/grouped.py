@@ -46,13 +46,13 @@ class _Items(Order):
 class GroupedOrder(Order):
     """A position gives the number of a batch. They are numbered bucket after bucket, and then epoch after epoch.
 
-    With `whole`, a bucket's short last batch is left out. `fixed` says that all others have one size.
+    With `whole`, a bucket's short last batch is left out.
     """
 
     numbered, bound, yields = True, 0, "batches"
 
-    def __init__(self, buckets: Buckets, whole: bool, together: int, fixed: bool) -> None:
-        self.buckets, self.together, self._fixed = buckets, together, fixed
+    def __init__(self, buckets: Buckets, whole: bool, together: int) -> None:
+        self.buckets, self.together = buckets, together
         self.shuffle = BucketShuffle(buckets.edges)
         self.parts, self.dataset_size = (_Items(self.shuffle, buckets.items),), len(buckets.items)
         self.counts = (np.diff(buckets.edges) + (0 if whole else buckets.sizes - 1)) // buckets.sizes
@@ -62,15 +62,6 @@ class GroupedOrder(Order):
         self.description = (
             f"grouped size={self.dataset_size} batches={self.length} together={together} "
             f"buckets={digest(*items, buckets.edges, buckets.sizes)}"
-        )
-
-    def advice(self, world: int) -> str | None:
-        if not self._fixed or not self.together % world:
-            return None
-        return (
-            f"this GroupedBatchSampler has together={self.together}, which its {world} ranks do not divide, so the "
-            "batches of a step are unlike and ranks wait for the slowest. The samples are right. In a new run, pass "
-            f"together={world}"
         )
 
     def at(self, kernels: Kernels, positions: torch.Tensor, seed: int, epoch: int) -> torch.Tensor:

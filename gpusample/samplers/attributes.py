@@ -1,7 +1,6 @@
 """Attributes that torch's samplers read at each iteration. Assigning one here has its effect, or is refused."""
 
 import inspect
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -9,19 +8,17 @@ from ..basics import callers
 from .iteration import Iterated
 
 
-def advice_for(instance: Any, advice: str) -> str:
-    """Leave out of "Make a new one with a= or b=" the arguments that the instance's class lacks."""
+def new_one_with(instance: Any, *arguments: str) -> str:
+    """Advice that names those of the arguments which the instance's class has."""
     ours = next(kind for kind in type(instance).__mro__ if kind.__module__.startswith("gpusample."))
-
-    def narrowed(found: re.Match[str]) -> str:
-        names = [name for name in found[1].split(" or ") if name[:-1] in inspect.signature(ours).parameters]
-        return f"Make a new one with {' or '.join(names)}" if names else "No argument of this class changes that"
-
-    return re.sub(r"Make a new one with (\w+=( or \w+=)*)", narrowed, advice)
+    names = [f"{name}=" for name in arguments if name in inspect.signature(ours).parameters]
+    return f"Make a new one with {' or '.join(names)}" if names else "No argument of this class changes that"
 
 
 class Setting:
     """An attribute that `write` puts into effect. Before `__init__` has built the object, it is only stored."""
+
+    _arguments: tuple[str, ...] = ()  # of the constructor, which are the way to change it
 
     def __init__(self, read: Callable[[Any], Any] | None, write: Callable[[Any, Any], object], doc: str) -> None:
         self._read, self._write, self.__doc__ = read, write, doc
@@ -39,7 +36,7 @@ class Setting:
         return instance.__dict__[self.name]
 
     def _way(self, instance: Any) -> str:
-        return advice_for(instance, self.__doc__ or "")
+        return new_one_with(instance, *self._arguments) if self._arguments else self.__doc__ or ""
 
     def __set__(self, instance: Any, value: Any) -> None:
         if is_built(instance):
@@ -93,6 +90,8 @@ def is_built(instance: Any) -> bool:
     return "_schedule" in instance.__dict__ or "_source" in instance.__dict__
 
 
-def argument(name: str, read: Callable[[Any], Any] | None = None) -> Fixed:
-    """A constructor's argument."""
-    return Fixed(f"Make a new one with {name}=", read)
+def argument(*names: str, read: Callable[[Any], Any] | None = None, doc: str = "", kind: Any = Fixed) -> Any:
+    """An attribute that only those arguments of a constructor change."""
+    setting = kind(doc or "It is fixed at construction.", read)
+    setting._arguments = names
+    return setting

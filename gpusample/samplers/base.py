@@ -22,7 +22,7 @@ from ..reading.plan import Point
 from ..reading.ranks import Ranks
 from ..reading.schedule import Schedule, Scheduled, schedule_of
 from ..reading.state import State
-from .attributes import Fixed, Ignored, Setting, advice_for, argument, is_built
+from .attributes import Fixed, Ignored, Setting, argument, is_built, new_one_with
 from .iteration import Iterated
 
 Documented = TypeVar("Documented", bound=Callable[..., Any])
@@ -147,20 +147,16 @@ class Sampler(Resumable, torch.utils.data.DistributedSampler[int]):
     )
     drop_last = _flag("drop_last", "Whether to cut the end of an epoch that the ranks do not divide.")
     pad = _flag("pad", "Whether to pad an epoch that the ranks do not divide.")
-    rank = Fixed("Make a new one with rank= or start=", lambda self: self._schedule.ranks.resolve()[0])
-    num_replicas = Fixed("Make a new one with num_replicas= or step=", lambda self: self._schedule.ranks.resolve()[1])
-    num_samples = Fixed(
-        "It is this rank's samples in a whole epoch. Make a new one with num_samples= or epoch_size=",
-        lambda self: self._samples(),
+    rank = argument("rank", "start", read=lambda self: self._schedule.ranks.resolve()[0])
+    num_replicas = argument("num_replicas", "step", read=lambda self: self._schedule.ranks.resolve()[1])
+    num_samples = argument(
+        "num_samples", "epoch_size", read=lambda self: self._all_samples() and len(self), doc="This rank's in an epoch."
     )
-    total_size = Fixed(
-        "It is all ranks' samples in a whole epoch, padding included. Make a new one with epoch_size=",
-        lambda self: self._samples() * self.num_replicas if self.pad or self.drop_last else self._all_samples(),
-    )
+    total_size = argument("epoch_size", read=lambda self: self._total_size(), doc="All ranks' samples, with padding.")
     shuffle, replacement = argument("shuffle"), argument("replacement")
     generator = Fixed("A generator only gives the seed, at construction. Assign seed, or call set_epoch")
     weights = argument("weights")
-    endless, epoch_size = Ignored("Make a new one with endless="), Ignored("Make a new one with epoch_size=")
+    endless, epoch_size = argument("endless", kind=Ignored), argument("epoch_size", kind=Ignored)
 
     __class_getitem__ = classmethod(types.GenericAlias)  # type: ignore[var-annotated]
 
@@ -189,8 +185,8 @@ class Sampler(Resumable, torch.utils.data.DistributedSampler[int]):
             raise AttributeError("an endless sampler has no num_samples or total_size")
         return self._schedule.length
 
-    def _samples(self) -> int:
-        return self._all_samples() and len(self)
+    def _total_size(self) -> int:
+        return self.num_samples * self.num_replicas if self.pad or self.drop_last else self._all_samples()
 
     @property
     def num_padded(self) -> int:
@@ -200,7 +196,7 @@ class Sampler(Resumable, torch.utils.data.DistributedSampler[int]):
     def __len__(self) -> int:
         count = self._schedule.outline(Point(0, 0)).count
         if count is None:
-            raise TypeError(advice_for(self, "an endless sampler has no len(). Make a new one with epoch_size="))
+            raise TypeError(f"an endless sampler has no len(). {new_one_with(self, 'epoch_size')}")
         return count
 
     def __bool__(self) -> bool:

@@ -32,8 +32,8 @@ class ChunkSampler(Sampler):
         [1, 1, 1, 2, 2, 2, 0, 0, 0]
     """
 
-    window = argument("window", lambda self: self._chunks.window)
-    lanes = argument("lanes", lambda self: self._chunks.lanes.lanes)
+    window = argument("window", read=lambda self: self._chunks.window)
+    lanes = argument("lanes", read=lambda self: self._chunks.lanes.lanes)
     workers, global_batch_size = argument("workers"), argument("global_batch_size")
 
     def __init__(

@@ -42,11 +42,6 @@ class CustomSampler(Sampler):
             relay.follow(layer, self)
 
     def load_state_dict(self, state_dict: State) -> None:
-        """Adopt a state's seed, epoch and position. A loop that is running goes on from there.
-
-        Args:
-            state_dict: What `state_dict` returned. It is refused unless the source gives the same epoch again.
-        """
         try:
             return super().load_state_dict(state_dict)
         except OtherSequence as error:

@@ -37,7 +37,7 @@ class GroupedBatchSampler(Sampler):
     _size: int | None
     batch_size = argument("batch_size")  # never set: Lightning would take this for a BatchSampler, and rebuild it
     max_tokens, together = argument("max_tokens"), argument("together")
-    drop_last = argument("drop_last", lambda self: self._schedule.drop_last)
+    drop_last = argument("drop_last", read=lambda self: self._schedule.drop_last)
 
     def __init__(
         self, groups: Any, batch_size: int, drop_last: bool = False, *, together: int = 1, **common: Any
@@ -89,19 +89,14 @@ class GroupedBatchSampler(Sampler):
         return self
 
     def _build(self, sorted_: buckets.Buckets, together: int, common: dict[str, Any]) -> None:
-        self.together, fixed = checks.integer("together", together, 1), self.max_tokens is None
-        whole = checks.flag("drop_last", common.get("drop_last", False)) and fixed
-        self._grouped = order = GroupedOrder(sorted_, whole, self.together, fixed)
+        self.together = checks.integer("together", together, 1)
+        whole = checks.flag("drop_last", common.get("drop_last", False)) and self.max_tokens is None
+        self._grouped = order = GroupedOrder(sorted_, whole, self.together)
         if len(lost := np.flatnonzero(order.counts == 0)):
             callers.warn(
                 f"drop_last=True leaves out {np.diff(sorted_.edges)[lost].sum()} items in every epoch, from item "
                 f"{sorted_.items[sorted_.edges[lost[0]]]} on, because there are fewer than batch_size={self._size} of "
                 "their kind. Pass drop_last=False, or make the batches smaller or the groups larger"
-            )
-        elif sorted_.lengths is None and self._size != 1 and len(order.counts) > 10 + 0.8 * len(sorted_.items):
-            callers.warn(
-                f"groups has {len(order.counts)} different values for {len(sorted_.items)} items, so most batches have "
-                "one item. Round the values into fewer groups or, for lengths, use GroupedBatchSampler.by_length"
             )
         Sampler.__init__(self, schedule_from(order, common))
 

@@ -17,7 +17,7 @@ from ..orders.mixture.order import MixtureOrder
 from ..orders.mixture.sources import Sources, labels_of
 from ..orders.weights import powers, source_weights
 from ..reading.state import State
-from .attributes import Fixed, Ignored
+from .attributes import Fixed, Ignored, argument
 from .base import Sampler, is_stream, schedule_from, with_common_arguments
 from .sources import read_sources, uncut
 
@@ -72,7 +72,9 @@ class MixtureSampler(Sampler):
 
     weights = Fixed("They are those that it starts with. Make a new one with stages=, or call reweight(weights)")
     stages = Ignored("Call reweight(weights), or make a new one with stages= and load this one's state")
-    lanes, workers, global_batch_size = map(Ignored, ["Make a new one with that argument"] * 3)
+    lanes, workers, global_batch_size = (
+        argument(name, kind=Ignored) for name in ("lanes", "workers", "global_batch_size")
+    )
     consumed = Ignored(
         "It is all ranks' samples since the run began, up to the state's place. `stages` counts the same",
         lambda self: self._consumed(),
@@ -127,11 +129,6 @@ class MixtureSampler(Sampler):
         return epoch * length + (position if self._schedule.endless else min(position, length))
 
     def state_dict(self) -> State:
-        """Save the place that has been reached, and the weights that `reweight` has set.
-
-        Returns:
-            Five plain values, equal on all ranks, that resume on any device and any number of ranks.
-        """
         self._check_stages()
         watch_of(self).comparison.reweighting(self._schedule, self._consumed())
         return super().state_dict()

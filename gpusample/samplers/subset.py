@@ -10,7 +10,7 @@ from ..functions.stable import StablePart
 from ..orders.composed import Rearranged
 from ..orders.permutation import SliceOrder
 from ..orders.subset import ComputedIndices, SpacedIndices, given_indices
-from .attributes import Fixed
+from .attributes import argument
 from .base import Sampler, schedule_from, with_common_arguments
 
 
@@ -47,9 +47,8 @@ class SubsetRandomSampler(Sampler):
         [20, 50, 90]
     """
 
-    indices = Fixed(
-        "Make a new one with indices=. It holds the indices given, and can also be called, like `Sampler.indices`",
-        lambda self: _Indices(self._given, super().indices),
+    indices = argument(
+        "indices", read=lambda self: _Indices(self._given, super().indices), doc="Those given, and `Sampler.indices`."
     )
 
     def __init__(self, indices: Any, generator: torch.Generator | None = None, **common: Any) -> None:

@@ -143,8 +143,7 @@ def test_set_epoch_reaches_a_sampler_inside_torchs_batch_sampler():
 @pytest.mark.parametrize("steps", [0, 4, 20])
 def test_a_source_that_cannot_be_reproduced_is_refused_and_nothing_changes(steps):
     def make():
-        with pytest.warns(UserWarning, match="generator of its own"):
-            return gs.CustomSampler(data.RandomSampler(range(20), generator=torch.Generator().manual_seed(0)), seed=1)
+        return gs.CustomSampler(data.RandomSampler(range(20), generator=torch.Generator().manual_seed(0)), seed=1)
 
     sampler, resumed = make(), make()
     for _ in range(5):

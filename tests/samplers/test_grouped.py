@@ -130,11 +130,6 @@ def test_drop_last_gives_whole_batches_and_drops_other_items_each_epoch(kind):
     assert set(map(len, batches)) == {8} and len(set(flat(batches))) == 300
 
 
-def test_lengths_given_as_groups_warn():
-    with pytest.warns(UserWarning, match="300 different values for 300 items.*by_length"):
-        GroupedBatchSampler(RANDOM.random(300), 8)
-
-
 @pytest.mark.parametrize(("groups", "message"), [([1, "1"], "1 and '1'.*one class"), ([1, 1.0, "a"], "two classes")])
 def test_groups_whose_text_and_value_disagree_are_refused(groups, message):
     with pytest.raises(ValueError, match=message):
@@ -211,15 +206,6 @@ def test_lengths_need_little_padding_and_together_keeps_a_step_alike():
 
 
 @pytest.mark.filterwarnings("error")
-def test_a_fixed_size_warns_once_if_the_ranks_do_not_divide_together():
-    sampler = KINDS["size"](together=2, rank=0, num_replicas=4)
-    with pytest.warns(UserWarning, match="together=2, which its 4 ranks.*together=4") as caught:
-        list(sampler), list(sampler)
-    assert len(caught) == 1
-    with warnings.catch_warnings(action="error"):
-        list(KINDS["size"](together=8, rank=0, num_replicas=4)), list(KINDS["budget"](rank=0, num_replicas=4))
-
-
 def test_zero_lengths_and_one_item_work():
     assert sorted(map(len, by_length([0] * 5, 2, max_tokens=9, seed=0))) == [1, 2, 2]
     assert sorted(flat(by_length([0, 0, -0.0], max_tokens=9, seed=0))) == [0, 1, 2]

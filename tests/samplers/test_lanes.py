@@ -129,7 +129,7 @@ def test_chunks_of_a_random_split_warn_and_of_a_range_do_not():
     assert len(list(gs.ChunkSampler.even(whole, 9, seed=1))) == 90
     part = gs.random_split(whole, [81, 9], seed=1)[0]
     for loop in (gs.ChunkSampler.even(part, 9, seed=1), gs.DataLoader(part, sampler=gs.ChunkSampler([9] * 9, seed=1))):
-        with pytest.warns(UserWarning, match="random split"):
+        with pytest.warns(UserWarning, match="a part of a split.*stable=True"):
             take(loop, 1)
 
 

@@ -207,7 +207,7 @@ def test_a_loop_that_is_reweighted_often_gives_what_the_same_stages_do_and_deals
         weights = [pick.randint(0, 2), 1, pick.randint(0, 1)]
         stages[mixture.reweight(weights)] = weights
     seen += next(batches)
-    assert len(mixture._mixture._layout.stages) <= 3 < len(mixture._mixture.stages)
+    assert len(mixture._mixture._newest.stages) <= 3 < len(mixture._mixture.stages)
     with warnings.catch_warnings(action="ignore"):  # of stages that a later one hides
         whole = plain(stages, endless=True, **lanes)
     assert seen == whole.indices(0, len(seen)).tolist() and mixture.counts() == whole.counts(len(seen))
