@@ -5,10 +5,12 @@ import os
 import random
 import threading
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
 
+_NUMPY: Any = np.random  # its stubs lack the bit generator's two functions
 _SPARE = np.random.MT19937(0)
 _turn = threading.RLock()
 
@@ -31,14 +33,14 @@ def seed_all(key: int) -> None:
 
 def use_numpys_default() -> None:
     """Leave NumPy's bit generator, which a user may have replaced, untouched from now on."""
-    np.random.set_bit_generator(_SPARE)
+    _NUMPY.set_bit_generator(_SPARE)
 
 
 @contextlib.contextmanager
 def borrowed() -> Iterator[None]:
     """Afterwards all three are as they were. Threads take turns."""
     with _turn:
-        bits, of_numpy = np.random.get_bit_generator(), np.random.get_state(legacy=False)
+        bits, of_numpy = _NUMPY.get_bit_generator(), np.random.get_state(legacy=False)
         of_torch, of_python = torch.default_generator.get_state(), random.getstate()
         use_numpys_default()
         try:
@@ -46,6 +48,6 @@ def borrowed() -> Iterator[None]:
         finally:
             torch.default_generator.set_state(of_torch)
             random.setstate(of_python)
-            np.random.set_bit_generator(bits)
+            _NUMPY.set_bit_generator(bits)
             if of_numpy["has_gauss"]:  # the one thing that its own bit generator has not kept
                 np.random.set_state(of_numpy)
