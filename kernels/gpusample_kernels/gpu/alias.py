@@ -244,7 +244,8 @@ def _running_sums(weights: torch.Tensor, group: int, verdict: Verdict) -> tuple[
     state = weights.new_empty(SUMS.value + 2 * programs * groups, dtype=torch.int64)
     for function in (_largest_kernel, _total_kernel, _units_kernel):
         launch(function, programs, state, weights, count, stretch, num_warps=2)
-    launch(_sums_kernel, programs, state, weights, verdict.word, verdict.waits, count, stretch, group, num_warps=2)
+    warps = 4 if weights.itemsize == 8 and group > 1 else 2  # with any other, float64 spills in Triton 3.6
+    launch(_sums_kernel, programs, state, weights, verdict.word, verdict.waits, count, stretch, group, num_warps=warps)
     return state, weights, count, programs, groups
 
 
