@@ -25,7 +25,7 @@ def _from_torch(path: str, column: str | None) -> Any:
         return saved
     if column is None and len(saved) == 1:
         return next(iter(saved.values()))
-    if column not in saved:
+    if (column := column or "weight") not in saved:
         raise ValueError(f"{path}: holds {', '.join(map(str, saved))}; choose one with --column")
     return saved[column]
 

@@ -74,14 +74,16 @@ def test_a_saved_form_gives_the_same_values(tmp_path, form):
     ("content", "options"),
     [
         ("id,2023,loss\n1,9,0.5\n2,9,2\n3,9,1250.25\n4,9,0\n", {"column": "Loss"}),
-        ("1,0.5\n2,2\n3,1250.25\n4,0\n", {"column": "2", "skip_lines": 0}),
+        ("1,0.5\n2,2\n3,1250.25\n4,0\n", {"column": "2", "skip_lines": 0, "delimiter": ","}),
+        ("Weight,\n" + "id,weight\n" + "".join(f"7,{v}\n" for v in VALUES), {"skip_lines": 2}),
+        (PLAIN.replace("1250", "1 250"), {"decimal": "."}),
         ("p\n" + PLAIN, {"column": "p"}),
         (PLAIN.replace(".", ","), {"decimal": ","}),
         ("a;0,5\nb;2,0\nc;1250,25\nd;0,0\n", {"delimiter": ";", "column": "2", "skip_lines": 0}),
         ("a:0.5\nb:2\nc:1250.25\nd:0\n", {"delimiter": ":", "column": "2", "skip_lines": 0}),
         (TABLE.replace(",", "\t"), {"delimiter": "tab"}),
         (pd.Series(VALUES).to_csv(index=False), {"skip_lines": 1}),
-        (pd.Series(VALUES).to_csv(), {"column": "2", "skip_lines": 1}),
+        (pd.Series(VALUES).to_csv(), {"column": "2", "skip_lines": 1, "delimiter": ","}),
         (TABLE + "Total,1252.75\n", {"rows": 4}),
         (TABLE.replace("d,", "total,"), {"rows": 4}),
         (GERMAN.replace("weight", "Größe").replace("1250", "1\xa0250").encode("cp1252"), {"column": "größe"}),
@@ -121,6 +123,16 @@ def test_an_option_settles_what_is_unclear(tmp_path, content, options):
         ("n;weight\n" + "a;2\n" * 5 + "合計;20\n" + "a;2\n" * 5, "line 7: looks like a total"),
         (TABLE + "All,313.2\n", "line 6: looks like a total"),
         (TABLE + ",1252.75\n,\n", "line 6: looks like a total"),
+        (TABLE.replace("b,", "A Total,"), "line 3: looks like a total"),
+        (TABLE + "Total (all shards),9\n", "line 6: looks like a total"),
+        (TABLE + "Average,9\n", "line 6: looks like a total"),
+        ("id,weight\na,5\nb,12\n,17\nc,3\nd,7\n", "line 4: looks like a total"),
+        ("weight\n" + "0.08\n" * 12 + "1.00\n", "line 14: looks like a total"),
+        ("1 500\n2 120\n", "line 1: '1 500' is not a weight"),
+        ("id,weight\na,NA\nb,7\n", "line 2: .*If that line is not an item"),
+        ("id,sample_weight\n1,5\n", "'sample_weight'.*give --column"),
+        (TABLE + "Exported by Ann\n", "line 6: has 1 columns.*--rows 4"),
+        (TABLE.encode("utf-16-le"), "save it as UTF-8"),
         ("", "empty"),
         ("weight\n", "end after 0 rows"),
         (b"PK\x03\x04", "workbook"),
@@ -142,6 +154,19 @@ def test_what_is_missing_or_ambiguous_is_an_error(tmp_path, content, message):
 )
 def test_a_plain_file_is_not_second_guessed(tmp_path, content, expected):
     assert read(tmp_path, content) == expected
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        (";0\n0;0,5\n1;1,25\n", {"column": "2", "skip_lines": 1}, "--delimiter"),
+        ("id,weight\nTotal,9\na,5\nb,4\n", {"rows": 2}, "line 2: looks like a total"),
+        ("id,weight\na,5\nA Total,5\nb,4\nTotal,9\n", {"rows": 3}, "line 3: looks like a total"),
+    ],
+)
+def test_an_option_does_not_hide_another_fault(tmp_path, content, options, message):
+    with pytest.raises(ValueError, match=message):
+        read(tmp_path, content, **options)
 
 
 def test_a_long_file_is_read_whole_and_its_errors_find_their_line(tmp_path):
