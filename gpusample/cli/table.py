@@ -95,7 +95,7 @@ def _cells(text: str, header: Header, count: int | None) -> tuple[list[str], Seq
     Those rows are None if `count` is all the rows, which says that each is an item.
     """
     (delimiter, skip, column, _), width = header, len(header.cells)
-    rows, cells, lines, marked = _reader(text, delimiter, skip, True), list[str](), array.array("q"), {}
+    rows, cells, lines, marked = _reader(text, delimiter, skip, True), list[str](), array.array("q"), dict[int, bool]()
     line, gap, worded = skip + 1, 0, any(map(text.lower().__contains__, f"{_TOTALS}|{_MEANS}".split("|")))
     try:
         for row in rows:
