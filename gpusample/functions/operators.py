@@ -12,7 +12,7 @@ from ..devices.choice import Device
 
 _library = torch.library.Library("gpusample", "FRAGMENT")
 
-# Inductor would capture an operator in a CUDA graph unless it has this tag, which torch 2.6 lacks.
+# Inductor would capture an operator in a CUDA graph unless it has this tag. Like `_changes`, it needs torch 2.8.
 _UNSAFE = (torch.Tag.cudagraph_unsafe,) if hasattr(torch.Tag, "cudagraph_unsafe") else ()
 
 
@@ -52,8 +52,8 @@ def operator(name: str, arguments: str, real: Callable[..., torch.Tensor], shape
     def call(seed: Any, generator: Any, counter: Any, waits: bool, *rest: Any, out: Any = None) -> torch.Tensor:
         counter = torch.as_tensor(counter, device=rest[-1]) if isinstance(counter, (list, tuple)) else counter
         parts = (counter, 0) if isinstance(counter, torch.Tensor) else (None, whole(counter))
-        overload = unsafe if waits or seed is None or _changes(whole(seed)) or _changes(parts[1]) else capturable
-        result = overload(*_seed_of(seed, generator), *parts, *rest)
+        kept_out = not _UNSAFE or waits or seed is None or _changes(whole(seed)) or _changes(parts[1])
+        result = (unsafe if kept_out else capturable)(*_seed_of(seed, generator), *parts, *rest)
         return (
             result if out is None else (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)
         )

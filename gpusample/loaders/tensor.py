@@ -78,7 +78,7 @@ class TensorLoader(SharesState):
     """
 
     sampler, batch_size, drop_last = _of_batches("sampler"), _of_batches("batch_size"), _of_batches("drop_last")
-    _schedule: Any = property(operator.attrgetter("_source._schedule"))
+    _schedule: Any = property(lambda self: self._source._schedule)
     shuffle = argument("shuffle")
     epoch, seed, rank, num_replicas, pad = (Ignored("That is set in its sampler") for _ in range(5))
 

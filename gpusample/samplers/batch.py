@@ -1,6 +1,5 @@
 """Batches cut straight from a sampler's blocks."""
 
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -60,5 +59,7 @@ class BatchSampler(SharesState, Iterated, torch.utils.data.BatchSampler):
         refuse_override(sampler)
         self._source = sampler
 
-    sampler: Any = property(attrgetter("_source"), _set_sampler, doc="Assigning another takes effect at the next loop.")
-    _schedule: Any = property(attrgetter("_source._schedule"))
+    sampler: Any = property(
+        lambda self: self._source, _set_sampler, doc="Assigning another takes effect at the next loop."
+    )
+    _schedule: Any = property(lambda self: self._source._schedule)
