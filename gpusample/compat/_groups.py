@@ -94,15 +94,13 @@ class _GroupOrder(NumberedOrder):
         self._cache, self._cached_bytes, self._since_update = OrderedDict(), 0, 0
 
     def _lines(self, name: str) -> Lines:
-        lines = self._cache.pop(name, None)
-        self._cached_bytes -= lines.size if lines else 0
-        if not (lines and lines.readable()):
-            lines = Lines(os.path.join(self.group_folder, name))
-        self._cache[name] = lines
-        self._cached_bytes += lines.size
+        if name not in self._cache:
+            self._cache[name] = Lines(os.path.join(self.group_folder, name))
+            self._cached_bytes += self._cache[name].size
+        self._cache.move_to_end(name)
         while self._cached_bytes > CACHE_BYTES and len(self._cache) > 1:
             self._cached_bytes -= self._cache.popitem(last=False)[1].size
-        return lines
+        return self._cache[name]
 
     def _batch(self, seed: int, number: int) -> list[list[str]]:
         if self._since_update >= self.update_interval:

@@ -10,7 +10,7 @@ import torch
 import gpusample as gs
 import reference
 from bench.quality import chi_square
-from gpusample.compat import _files, _groups
+from gpusample.compat import _groups
 from gpusample.compat.videocomposer import BatchSampler, GroupSampler, ImgGroupSampler
 from support import SIGMAS, interleave, take
 
@@ -174,19 +174,16 @@ SAVED_AS = {
 
 @pytest.mark.filterwarnings("ignore:.*windows-1252")
 @pytest.mark.parametrize("form", SAVED_AS)
-@pytest.mark.parametrize("held", [0, 2**16])
-def test_files_as_people_save_them_read_as_clean_ones(tmp_path, monkeypatch, form, held):
+def test_files_as_people_save_them_read_as_clean_ones(tmp_path, form):
     expected = take(GroupSampler(write(tmp_path / "clean"), 6), 20)
-    monkeypatch.setattr(_files, "HELD_BYTES", held)
     assert take(GroupSampler(write(tmp_path / "saved", save=SAVED_AS[form]), 6), 20) == expected
 
 
-def test_a_large_file_is_not_held_and_is_indexed_again_if_it_changes(tmp_path):
-    sampler = ImgGroupSampler(write(tmp_path, {"a:1": ["a.txt"]}, lines=10_000), 1)
-    iterator = iter(sampler)
+def test_a_list_file_that_changes_is_read_again_at_the_next_update(tmp_path):
+    iterator = iter(ImgGroupSampler(write(tmp_path, {"a:1": ["a.txt"]}, lines=10_000), 1, update_interval=2))
     assert next(iterator)[0][1].endswith("café, crème")
-    assert sampler._order._cached_bytes == 4 * 10_001
     (tmp_path / "groups/a.txt").write_text("new,record")
+    assert next(iterator)[0][1].endswith("café, crème")
     assert next(iterator) == [["new", "record"]]
 
 
