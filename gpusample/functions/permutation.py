@@ -9,7 +9,6 @@ import torch
 from ..basics import arrays, checks, memory, tracers
 from ..compute import dispatch
 from ..compute.dispatch import Job
-from ..compute.engines import Engine
 from ..devices.choice import CPU, ON_CPU, Device, Target
 from ..orders.base import Kernels
 from ..orders.permutation import network
@@ -154,17 +153,10 @@ class Permutation:
                 checks.integer(name, extreme, 0, self.n - 1, IndexError)
         net = network(self.n, self.seed)
 
-        def look_up(engine: Engine) -> torch.Tensor:
-            source, out = flat.to(engine.device), memory.empty(flat.shape, torch.int64, engine.device)
+        def write(kernels: Kernels, out: torch.Tensor, first: int) -> None:
+            kernels.lookup(out, flat[first : first + len(out)].to(out.device), net, self.epoch, inverse)
 
-            def write(kernels: Kernels, out: torch.Tensor, first: int) -> None:
-                kernels.lookup(out, source[first : first + len(out)], net, self.epoch, inverse)
-
-            if len(out):
-                dispatch.write_with(Job(write), out, 0, engine)
-            return out
-
-        return dispatch.run(Target(flat.device), look_up).to(flat.device).view(values.shape)
+        return dispatch.fill(Job(write), memory.empty(values.shape, torch.int64, flat.device), Target(flat.device))
 
 
 _traced_block = operators.operator(
@@ -176,8 +168,6 @@ _traced_block = operators.operator(
 _traced_lookup = operators.operator(
     "permutation_lookup",
     "Tensor values, SymInt n, bool inverse",
-    lambda values, n, inverse, seed, counter, **_: Permutation(n, seed, epoch=counter)._lookup(
-        "values", values, inverse
-    ),
+    lambda x, n, inverse, seed, counter, **_: Permutation(n, seed, epoch=counter)._lookup("values", x, inverse),
     lambda values, *_: values.shape,
 )
