@@ -61,10 +61,8 @@ class Agreement:
             self._numbers = self._serial - sum(other < self._serial for other in peeked), _compared[self._origin]
             _compared[self._origin] += 1
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")  # a store may outlive its ranks
-        key = (
-            "gpusample/"
-            + hashlib.blake2b(repr((self._origin, self._numbers, topic, attempt)).encode()).hexdigest()[:24]
-        )
+        identity = repr((self._origin, self._numbers, topic, attempt))
+        key = f"gpusample/{hashlib.blake2b(identity.encode(), digest_size=12).hexdigest()}"
         with contextlib.suppress(RuntimeError):  # the store has gone, or cannot compare: no reason to stop training
             store = dist.distributed_c10d._get_default_store()
             if expected is not None:

@@ -63,10 +63,8 @@ class IndexFile:
         self.path, self.count, self.dtype, self._fill = path, count, np.dtype(dtype), fill
         tag = hashlib.blake2b(f"{identity} {count} {dtype}".encode(), digest_size=8).hexdigest()
         self.partial = path.with_name(f"{path.name}.{tag}.partial")
-        header = io.BytesIO()
-        np.lib.format.write_array_header_1_0(
-            header, {"descr": self.dtype.str, "fortran_order": False, "shape": (count,)}
-        )
+        header, fields = io.BytesIO(), {"descr": self.dtype.str, "fortran_order": False, "shape": (count,)}
+        np.lib.format.write_array_header_1_0(header, fields)
         self._header = header.getvalue()
 
     def _offset(self, index: int) -> int:

@@ -106,11 +106,8 @@ def _cells(text: str, header: Header, count: int | None) -> tuple[list[str], Seq
             elif gap or (len(row) == width and not row[column]):
                 raise TableError(gap or line, "the weight is missing")
             elif len(row) != width:
-                way = (
-                    "see --column, --delimiter and --skip-lines"
-                    if not cells
-                    else f"to end above it, give --rows {len(cells)}"
-                )
+                way = f"to end above it, give --rows {len(cells)}"
+                way = way if cells else "see --column, --delimiter and --skip-lines"
                 raise TableError(line, f"has {len(row)} columns, not {width} like {header.cells!s:.200}: {way}")
             else:
                 named = worded and any(map(_TOTAL.fullmatch, row))

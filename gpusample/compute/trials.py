@@ -113,9 +113,8 @@ def _by_priority(t: Trial) -> list[torch.Tensor]:
 
 def _mixture(t: Trial) -> list[torch.Tensor]:
     order = MixtureOrder(Sources([10**9, 0, 90, 700], {}), [5, 0, 2, 3], SPAN.length, {2**33 * 700 + 700: [0, 0, 1, 9]})
-    order.fill(
-        SimpleNamespace(mixture=t.kernel), out := t.tensor([0] * COUNT, t.variant.indices), KEY, SPAN, t.positions()
-    )
+    out = t.tensor([0] * COUNT, t.variant.indices)
+    order.fill(SimpleNamespace(mixture=t.kernel), out, KEY, SPAN, t.positions())
     return [out]
 
 

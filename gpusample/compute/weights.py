@@ -72,9 +72,8 @@ def alias_job(table: torch.Tensor, seed: int, counter: Counter, width: int = 2**
     key = seeds.key(b"alias", seed)
 
     def write(kernels: Kernels, out: torch.Tensor, first: int) -> None:
-        kernels.alias_draws(
-            out, table.to(out.device), key, Span(0, first, 1, width), None, dispatch.brought(counter, out.device)
-        )
+        span, epochs = Span(0, first, 1, width), dispatch.brought(counter, out.device)
+        kernels.alias_draws(out, table.to(out.device), key, span, None, epochs)
 
     return Job(write)
 

@@ -25,10 +25,8 @@ def operator(name: str, arguments: str, real: Callable[..., torch.Tensor], shape
     """
 
     def run(drawn: torch.Tensor | None, upper: int, lower: int, held: Any, counter: int, *rest: Any) -> torch.Tensor:
-        seed, counter = (
-            (upper << 32) + lower if drawn is None else int(drawn) + 2**63,
-            counter if held is None else held,
-        )
+        seed = (upper << 32) + lower if drawn is None else int(drawn) + 2**63
+        counter = counter if held is None else held
         tracers.operator.running = True
         try:
             result = real(*rest[:-2], seed=seed, counter=counter, dtype=rest[-2], device=rest[-1])
@@ -54,9 +52,9 @@ def operator(name: str, arguments: str, real: Callable[..., torch.Tensor], shape
         parts = (counter, 0) if isinstance(counter, torch.Tensor) else (None, whole(counter))
         kept_out = not _UNSAFE or waits or seed is None or _changes(whole(seed)) or _changes(parts[1])
         result = (unsafe if kept_out else capturable)(*_seed_of(seed, generator), *parts, *rest)
-        return (
-            result if out is None else (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)
-        )
+        if out is None:
+            return result
+        return (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)
 
     return call
 

@@ -104,9 +104,8 @@ def counter_for(
             return dispatch.brought(counter, target.device, True) if result.is_cuda else counter
         if counter.is_cuda and (counter := streams.moved(counter, target.device)).is_cuda:
             return counter
-    return checks.integer(
-        "counter", counter, 0, checks.MAX_ROW_COUNTER if rows is not None and shifted else checks.MAX_ITEMS
-    )
+    most = checks.MAX_ROW_COUNTER if rows is not None and shifted else checks.MAX_ITEMS
+    return checks.integer("counter", counter, 0, most)
 
 
 def require_signed(dtype: torch.dtype) -> None:

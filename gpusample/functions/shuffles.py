@@ -68,10 +68,10 @@ def randperm(
     """
     if layout is not torch.strided and layout is not None:
         raise ValueError(f"layout must be torch.strided, got {layout}")
-    if requires_grad and not (
-        (kind := getattr(out, "dtype", dtype) or torch.int64).is_floating_point or kind.is_complex
-    ):
-        raise TypeError(f"requires_grad=True needs a floating dtype, got {kind}")
+    if requires_grad:
+        kind = getattr(out, "dtype", dtype) or torch.int64
+        if not (kind.is_floating_point or kind.is_complex):
+            raise TypeError(f"requires_grad=True needs a floating dtype, got {kind}")
     non_blocking, sizes = checks.flag("non_blocking", non_blocking), None
     if type(n) is not int and _is_vector(n, rows, count):
         sizes, n = n, 0

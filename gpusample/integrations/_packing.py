@@ -53,11 +53,8 @@ class TrainersCollator(Collator):
 
     def _packed(self, samples: Any, separate: bool) -> Any:
         batch = self.collate([self._used(sample, separate) for sample in samples])
-        if (
-            self.collate is not collate_packed
-            and "labels" in samples[0]
-            and _label_count(batch) > _label_count(*samples)
-        ):
+        may_relabel = self.collate is not collate_packed and "labels" in samples[0]
+        if may_relabel and _label_count(batch) > _label_count(*samples):
             raise ValueError(
                 "data_collator makes labels of its own, which put packed prompts, padding or first tokens in the loss. "
                 "Leave it out, or let it keep each -100 of the samples' labels"
@@ -94,9 +91,8 @@ def _probe(dataset: Any, index: Any, collator: Callable[[Any], Any]) -> Any:
         per_token = [name for name, value in sample.items() if np.shape(value)[:1] == (len(positions),)]
         cut = {name: torch.as_tensor(sample[name])[places % len(positions)] for name in per_token}
         rows: list[Any] = [cut | row for row in separation.probe()]
-        rows = (
-            [{name: value.tolist() for name, value in row.items()} for row in rows] if type(positions) is list else rows
-        )
+        if type(positions) is list:
+            rows = [{name: value.tolist() for name, value in row.items()} for row in rows]
         return collator([{**sample, **row} for row in rows])
 
 
@@ -142,11 +138,8 @@ class PackingMixin:
         return collator
 
     def _get_dataloader(self, dataset: Any, *args: Any, is_training: bool = False, **kwargs: Any) -> Any:
-        if (
-            (ready := _is_ready(dataset) or self.data_collator is collate_packed)
-            and has_length(dataset)
-            and hasattr(dataset, "column_names")
-        ):
+        ready = _is_ready(dataset) or self.data_collator is collate_packed
+        if ready and has_length(dataset) and hasattr(dataset, "column_names"):
             dataset = Subset(dataset, range(len(dataset)))  # or the trainer would remove its positions
         elif isinstance(dataset, PackedDataset) and not is_training:
             dataset = Subset(dataset, list(sampler_for(dataset, shuffle=False, num_replicas=1)))

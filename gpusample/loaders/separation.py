@@ -27,9 +27,8 @@ def probe() -> list[dict[str, torch.Tensor]]:
 
 def _score(output: Any, even: torch.Tensor) -> torch.Tensor:
     """One number that depends on the even documents' outputs. A loss comes last, since experts add to it."""
-    values = (
-        output.values() if isinstance(output, Mapping) else output if isinstance(output, tuple | list) else [output]
-    )
+    output = list(output.values()) if isinstance(output, Mapping) else output
+    values = output if isinstance(output, tuple | list) else [output]
     floats = [value for value in values if isinstance(value, torch.Tensor) and value.is_floating_point()]
     for value in floats:
         if value.ndim > 1 and value.shape[:-1].numel() == even.numel():  # such as the logits

@@ -79,11 +79,8 @@ class Cursor:
         state = self.__dict__ | {"handed": self.handed - operator.length_hint(self.rest)}
         if self.status == "running":
             state |= {"status": "dropped", "goes_on": not self.ahead}
-        return {
-            name: value
-            for name, value in state.items()
-            if name not in ("rest", "owner", "iterator", "made_at", "calls", "statement")
-        }
+        of_its_loop = "rest", "owner", "iterator", "made_at", "calls", "statement"
+        return {name: value for name, value in state.items() if name not in of_its_loop}
 
     @property
     def samples(self) -> int:

@@ -78,12 +78,13 @@ def _end_of_body(code: CodeType, start: int) -> int:
 
 def is_inside(cursor: Cursor) -> bool:
     """Whether the caller is in the body of a `for` statement over that iteration."""
-    frame: FrameType | None = sys._getframe(1) if cursor.statement else None
-    while frame and cursor.statement and (id(frame), frame.f_code) != cursor.statement[:2]:
+    if cursor.statement is None:
+        return False
+    frame_id, code, start = cursor.statement
+    frame: FrameType | None = sys._getframe(1)
+    while frame and (id(frame), frame.f_code) != (frame_id, code):
         frame = frame.f_back
-    return bool(
-        frame and cursor.statement and cursor.statement[2] < frame.f_lasti < _end_of_body(*cursor.statement[1:])
-    )
+    return frame is not None and start < frame.f_lasti < _end_of_body(code, start)
 
 
 class Fetches:

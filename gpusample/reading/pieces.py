@@ -97,9 +97,8 @@ def parts(
 ) -> Iterator[tuple[torch.Tensor, int, int]]:
     """Each batch as a tensor on a device that holds its indices, their start in that, and their number."""
     cut = streams.cut_for_any_stream if device.type == "cuda" else _split
-    return itertools.chain.from_iterable(
-        map(cut, index_blocks(schedule, shard, total, device, size), itertools.repeat(size))
-    )
+    blocks = index_blocks(schedule, shard, total, device, size)
+    return itertools.chain.from_iterable(map(cut, blocks, itertools.repeat(size)))
 
 
 def _split(block: torch.Tensor, size: int) -> Iterator[tuple[torch.Tensor, int, int]]:

@@ -53,9 +53,8 @@ def _order_of(source: Any) -> Order | None:
 
 
 def _kind(order: Order | None) -> str:
-    return (
-        order.yields + f" of {order.sequence_length} tokens" * bool(order.sequence_length) if order else "only a size"
-    )
+    tokens = f" of {order.sequence_length} tokens" if order and order.sequence_length else ""
+    return order.yields + tokens if order else "only a size"
 
 
 def read_sources(given: Any, lanes: int) -> tuple[list[int], dict[int, Nested], list[Any]]:

@@ -22,10 +22,8 @@ def _order(size: int, length: int | None = None, shuffle: bool = False, replacem
         raise ValueError("replacement=True draws at random, so it cannot go with shuffle=False")
     if replacement and size:
         return RangeOrder([size], [1.0], length)
-    kind = "shuffle" if shuffle else "sequence"
-    return SliceOrder(
-        f"{kind} size={size} num_samples={length}", length, size, size if shuffle else 0, dataset_size=size
-    )
+    description = f"{'shuffle' if shuffle else 'sequence'} size={size} num_samples={length}"
+    return SliceOrder(description, length, size, size if shuffle else 0, dataset_size=size)
 
 
 def _dataset() -> Setting:
@@ -68,10 +66,8 @@ class RandomSampler(Sampler):
     ) -> None:
         size = checks.size_of("data_source", data_source)
         length = None if num_samples is None else checks.integer("num_samples", num_samples)
-        self.replacement = checks.flag("replacement", replacement)
-        order = functools.partial(
-            _order, length=length, shuffle=checks.flag("shuffle", shuffle), replacement=self.replacement
-        )
+        self.replacement, shuffle = checks.flag("replacement", replacement), checks.flag("shuffle", shuffle)
+        order = functools.partial(_order, length=length, shuffle=shuffle, replacement=self.replacement)
         super().__init__(schedule_from(order(size), common, generator=generator, dataset=data_source, resized=order))
 
 

@@ -207,12 +207,6 @@ class WeightsChanged(ValueError, RuntimeError):
         super().__init__(message)
 
 
-def split_float(bits: int) -> tuple[int, int]:
-    """(m, x) such that the float64 with these bits is m * 2^(x - 1075)."""
-    exponent = max(1, bits >> 52)
-    return bits - ((exponent - 1) << 52), exponent
-
-
 class Scaling(NamedTuple):
     """A weight's units are (its mantissa << left >> (top - its exponent)) * scale >> (64 + shift)."""
 

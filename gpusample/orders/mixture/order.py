@@ -195,9 +195,8 @@ class MixtureOrder(KernelOrder):
         stages = np.stack([starts, shifts, tops, leaves], 1)
         words = np.concatenate([stages.ravel(), self._rows.ravel(), heaps.ravel()])
         heaps = words[-heaps.size :].reshape(-1, 4)
-        self._newest = tables = _Tables(
-            seed, first, stages, heaps, before, Table(torch.from_numpy(words.view(np.int64)))
-        )
+        table = Table(torch.from_numpy(words.view(np.int64)))
+        self._newest = tables = _Tables(seed, first, stages, heaps, before, table)
         return tables
 
     def _dealt(self, seed: int, edge: int) -> np.ndarray:
@@ -217,9 +216,10 @@ class MixtureOrder(KernelOrder):
         if self._nested:
             refuse_reading(out)
         nested = max(1, len(self._nested))
-        last = (
-            span.start + (len(out) - 1) * span.step if positions is None else int(positions.max()) if nested > 1 else 0
-        )
+        if positions is None:
+            last = span.start + (len(out) - 1) * span.step
+        else:
+            last = int(positions.max()) if nested > 1 else 0
         name = "a mixture's epoch * num_samples + position"
         checks.integer(name, span.epoch * self.length + last, 0, checks.MAX_ITEMS // nested)
         key, lane = seeds.key(b"window", seed), None

@@ -115,6 +115,5 @@ def alias_draws(
 ) -> None:
     """One independent draw for each place of the span, `counter` epochs later. A vector replaces epoch i by its own."""
     epochs, later = counter_parts(counter, 0)
-    _draw_kernel(
-        buffer(out), buffer(positions), buffer(table), key, Span(span.epoch + later & MASK64, *span[1:]), epochs
-    )
+    span = Span(span.epoch + later & MASK64, *span[1:])
+    _draw_kernel(buffer(out), buffer(positions), buffer(table), key, span, epochs)

@@ -56,12 +56,8 @@ def _exclude_kernel(
         write(marks + i, uint8(0))
     for row in range(rows):
         start, size = (get(starts, row), get(sizes, row)) if is_sorted else (row * length, length)
-        (own, good), stamp, last, total = (
-            row_of(indices, start, size),
-            uint8(row + uint64(1)),
-            uint64(0),
-            uint64(MASK64),
-        )
+        own, good = row_of(indices, start, size)
+        stamp, last, total = uint8(row + uint64(1)), uint64(0), uint64(MASK64)
         for i in range(size if good else uint64(0)):
             above = get(own, i) + uint64(1)
             good &= (above <= table[1]) & (above >= last)

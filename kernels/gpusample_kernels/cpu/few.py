@@ -47,12 +47,8 @@ def _report_groups(deficits: Buffer, excesses: Buffer, weights: Buffer, scaled: 
         packed = given = arange(WIDTH) & 0
         for start in range(GROUP // WIDTH):
             units = units_at(weights, first + uint64(start * WIDTH), scaled)
-            packed = (
-                packed
-                + where(units < BUCKET, units, BUCKET + (1 << FULL))
-                + where(units == 0, uint64(0), 1 << DRAWABLE)
-            )
-            given = given + units
+            counted = where(units < BUCKET, units, BUCKET + (1 << FULL)) + where(units == 0, uint64(0), 1 << DRAWABLE)
+            packed, given = packed + counted, given + units
         report, room = total(packed), minimum(weights[1] - first, uint64(GROUP)) << uint64(32)
         kept = report & uint64((1 << DRAWABLE) - 1)
         put(deficits, first // uint64(GROUP) + uint64(1), report - kept + (room - kept))

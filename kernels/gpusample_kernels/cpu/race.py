@@ -12,7 +12,6 @@ import torch
 from numba import int64, uint64
 
 from ..spec import FRACTION, INFINITY, LN2, LOG_TERMS, MASK64, ONE, SQRT_HALF, TWO_TO_52, Counter, Summary
-from ..spec import split_float as split_one
 from ._jit import Buffer, buffer, counter_parts, epoch_of_row, get, helper, kernel, put, take
 from ._vectors import Vector, any_of, arange, as_bits, as_float, element, where, write
 from .bits import philox
@@ -117,8 +116,8 @@ def _settle_kernel(packed: Buffer, weights: Buffer, key: int, epoch: int, bits: 
 
 def _key_bound(weight: int, power: int) -> int:
     """The key of a weight's leading bit for an exponential draw of 2^power."""
-    mantissa, exponent = split_one(weight)
-    return (1023 + power - (mantissa.bit_length() - 1) + 2047 - exponent) << 51
+    leading = (weight >> 52) + 52 if weight >> 52 else weight.bit_length()  # that bit is worth 2^(leading - 1075)
+    return (1023 + power + 2047 - leading) << 51
 
 
 def _packing(count: int, summary: Summary) -> tuple[int, int, int]:
@@ -206,7 +205,6 @@ def race_rows(
 ) -> torch.Tensor:
     """For each row, its item in `firsts` and then the winners among the others. One with too few gets a total of 0."""
     out = torch.empty(len(weights), count, dtype=torch.int64, device="cpu")
-    _race_rows_kernel(
-        *map(buffer, (out, totals, firsts, weights)), weights.shape[1], count, key, *counter_parts(counter)
-    )
+    buffers = map(buffer, (out, totals, firsts, weights))
+    _race_rows_kernel(*buffers, weights.shape[1], count, key, *counter_parts(counter))
     return out

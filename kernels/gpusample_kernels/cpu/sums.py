@@ -56,10 +56,8 @@ def _add_level(parents: Buffer, children: Buffer) -> None:
 def _build_kernel(sums: Buffer, totals: Buffer, weights: Buffer, size: int) -> None:
     height, root = _height(size)
     for row in range(weights[1] // size):
-        children, address = (
-            (weights[0] + row * size * weights[2], size, weights[2]),
-            after(sums, row * (root + uint64(1)))[0],
-        )
+        children = weights[0] + row * size * weights[2], size, weights[2]
+        address = after(sums, row * (root + uint64(1)))[0]
         for level in range(uint64(1), height + uint64(1)):
             parents = address, _nodes(size, level), uint64(8)
             _add_level(parents, children)

@@ -36,7 +36,7 @@ def load_weights(weights: Buffer, first: int) -> Vector:
 
 @helper
 def split_float(bits: Vector) -> tuple[Vector, Vector]:
-    """As `spec.split_float`."""
+    """(m, x) such that the float64 with these bits is m * 2^(x - 1075)."""
     exponent = where(bits >> 52 == 0, 1, bits >> 52)
     return bits - ((exponent - 1) << 52), exponent
 

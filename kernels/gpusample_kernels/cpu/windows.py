@@ -66,9 +66,7 @@ def _runs_kernel(
                 count = uint64(1) + min((end - i - uint64(1)) // period, (start + net.size - x - uint64(1)) // step)
                 part = tile[0], count, tile[2]
                 write_block(part, net, word(word(key, span.epoch), start), x - start, step)
-                for j in range(
-                    uint64(0), count, uint64(8)
-                ):  # as vectors: a scalar search would be compiled to branches
+                for j in range(uint64(0), count, uint64(8)):  # a scalar search would be compiled to branches
                     store(part, j, _index(table, line, start + load(part, j, arange(8), 8)), 8)
                 for j in range(count):
                     put(out, i + j * period, get(tile, j))

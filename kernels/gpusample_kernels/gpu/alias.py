@@ -315,9 +315,8 @@ def _table_kernel(
     groups: tl.uint64, GROUP: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     first, mine = share(count, BLOCK)
-    entries = _bucket(
-        u32(first + offsets_below(mine, BLOCK)), state_ptr, weights_ptr, (count, stretches, groups), GROUP
-    )
+    items = u32(first + offsets_below(mine, BLOCK))
+    entries = _bucket(items, state_ptr, weights_ptr, (count, stretches, groups), GROUP)
     store(table_ptr, first, mine, entries, BLOCK)
 
 
@@ -388,9 +387,8 @@ def few_draws(
     if size <= FEW_WEIGHTS and count <= FEW_DRAWS:
         room = 1024 if size <= 1024 else FEW_WEIGHTS
         tensors = out, verdict.word, out.new_empty(SUMS.value + 2 * room), weights, counter_ptr
-        launch(
-            _short_kernel, -(-count // 256), *tensors, counter, verdict.waits, size, count, key, room, 256, num_warps=8
-        )
+        numbers = counter, verdict.waits, size, count, key
+        launch(_short_kernel, -(-count // 256), *tensors, *numbers, room, 256, num_warps=8)
     else:
         known = _running_sums(weights, GROUP, verdict)
         launch(_few_kernel, blocks(count, 32), out, counter_ptr, *known, counter, count, key, GROUP, 32, num_warps=1)

@@ -115,12 +115,10 @@ def _race_kernel(
         source, end = (weights_ptr + start, key, epoch), tl.minimum(begin + piece, size)
     done, last_key, last_place = own * 0, own * 0 + (BAD - 1), own * 0
     while (done < wanted) & ((u64(own - first) < u64(pieces)) | MERGE):
-        keys, places = _next_winners(
-            source, begin, tl.where(last_key == NEVER, begin, end), (last_key, last_place), MERGE
-        )
-        beaten = (keys[None, :] < keys[:, None]) | (
-            (keys[None, :] == keys[:, None]) & (places[None, :] < places[:, None])
-        )
+        until = tl.where(last_key == NEVER, begin, end)
+        keys, places = _next_winners(source, begin, until, (last_key, last_place), MERGE)
+        wins_tie = (keys[None, :] == keys[:, None]) & (places[None, :] < places[:, None])
+        beaten = (keys[None, :] < keys[:, None]) | wins_tie
         ranks = done + tl.sum(beaten.to(tl.int32), 1)
         if MERGE:
             reject(verdict, tl.min(keys) == BAD, BAD_ROW)

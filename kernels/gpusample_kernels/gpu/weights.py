@@ -58,7 +58,7 @@ def is_bad(bits: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def split_float(bits: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """As `spec.split_float`, for either width."""
+    """The mantissa with its leading bit, and the exponent, of a float of either width."""
     FRACTION: tl.constexpr = 52 if bits.dtype == tl.uint64 else 23
     exponent = tl.maximum(bits >> FRACTION, tl.full([], 1, bits.dtype))
     return bits - ((exponent - 1) << FRACTION), exponent
