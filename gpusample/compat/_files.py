@@ -2,6 +2,7 @@
 
 import json
 import warnings
+from pathlib import Path
 from typing import Any
 
 import fsspec
@@ -12,9 +13,12 @@ from ..basics.text import decoded
 
 def _as_utf8(path: str) -> bytes:
     try:
-        system, location = fsspec.core.url_to_fs(path)
-        system.invalidate_cache(location)
-        text, encoding = decoded(system.cat_file(location))
+        if "://" in path:
+            system, location = fsspec.core.url_to_fs(path)
+            system.invalidate_cache(location)
+            text, encoding = decoded(system.cat_file(location))
+        else:  # fsspec would take a name such as a::b or file:a for a URL
+            text, encoding = decoded(Path(path).read_bytes())
     except FileNotFoundError:
         raise FileNotFoundError(f"{path}: no such file") from None
     except OSError as error:

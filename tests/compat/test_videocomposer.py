@@ -187,6 +187,13 @@ def test_a_list_file_that_changes_is_read_again_at_the_next_update(tmp_path):
     assert next(iterator) == [["new", "record"]]
 
 
+@pytest.mark.parametrize("folder", ["a::b", "file:a", "data:a", "[a] *"])
+def test_a_local_path_is_taken_literally(tmp_path, monkeypatch, folder):
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path / folder)
+    assert take(GroupSampler(f"{folder}/groups.json", 3), 9) == take(GroupSampler(write(tmp_path / "plain"), 3), 9)
+
+
 def test_remote_paths_go_through_fsspec(tmp_path):
     path = write(tmp_path)
     fsspec.filesystem("memory").put(str(tmp_path), "/gpusample-test", recursive=True)
