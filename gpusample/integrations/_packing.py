@@ -111,7 +111,10 @@ class PackingMixin:
         given = dict(zip(names, args, strict=False)) | kwargs
         sft = isinstance(self, getattr(sys.modules.get("trl.trainer.sft_trainer"), "SFTTrainer", ()))
         if sft and (packing or _is_packed(given.get("train_dataset"))):  # it takes only a Hugging Face dataset
-            self._stand_in = sys.modules["datasets"].Dataset.from_dict({"input_ids": [[0, 0]], "labels": [[0, 0]]})
+            row: dict[str, Any] = {"input_ids": [0, 0], "labels": [0, 0]}
+            if not given.get("formatting_func"):  # TRL then leaves prompts out of any other dataset's loss too
+                row |= {"prompt": "", "completion": ""}
+            self._stand_in = sys.modules["datasets"].Dataset.from_list([row])
             args = tuple(self._stand_in if one is given["train_dataset"] else one for one in args[:4]) + args[4:]
             kwargs |= {"train_dataset": self._stand_in} if "train_dataset" in kwargs else {}
         super().__init__(*args, **kwargs)

@@ -193,6 +193,17 @@ def test_trls_trainer_takes_packed_rows(tmp_path, settings):
     assert_right(Tuner(model, arguments, None, stored, stored, tokenizer()), expected)
 
 
+def test_trl_scores_no_prompt_of_ordinary_rows_beside_packed_training_data(tmp_path):
+    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+
+    class Tuner(integration.TrainerMixin, trl.SFTTrainer):
+        pass
+
+    rows = datasets.Dataset.from_list([{"input_ids": [3, 4, 5], "completion_mask": [0, 0, 1]}])
+    made = Tuner(tiny(), trl.SFTConfig(str(tmp_path), bf16=False, **QUIET), None, PACKED, rows, tokenizer())
+    assert next(iter(made.get_eval_dataloader()))["labels"].tolist() == [[-100, -100, 5]]
+
+
 @pytest.mark.release
 @pytest.mark.parametrize("family", transformers.models.auto.modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 def test_every_causal_family_is_right_or_refused(tmp_path, family):
