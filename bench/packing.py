@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 import gpusample as gs
-from gpusample.loaders.documents import lengths_of
+from gpusample.loaders.documents import measured
 
 from .batches import log_normal
 from .harness import CPU, OURS, Run, figure
@@ -139,4 +139,4 @@ def packing(run: Run) -> None:
         with tempfile.TemporaryDirectory() as folder:
             _from_disk(run, run.size(10**5), Path(folder))
         rows = _rows(np.random.default_rng(0).integers(1, 20, n := run.size(10**7))).shuffle(seed=0)
-        run.compare("rows: lengths from Arrow, after a shuffle", n, CPU, lambda: lengths_of(rows), {}, len)
+        run.compare("rows: lengths from Arrow, after a shuffle", n, CPU, lambda: measured(rows)[0], {}, len)

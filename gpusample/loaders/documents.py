@@ -13,16 +13,13 @@ IGNORED = -100  # the label that torch's cross-entropy leaves out
 _LOSS_MASKS = "completion_mask", "assistant_masks"  # TRL's, which have 0 for a token that is not to be predicted
 
 
-def is_row(document: Any) -> bool:
-    return hasattr(document, "keys")
-
-
 class Document:
     """One document, of which only the parts that are asked for are converted. Its errors name the row and the field."""
 
     def __init__(self, documents: Any, number: int) -> None:
         self.name, given = f"documents[{number}]", documents[number]
-        self._row = {name: given[name] for name in list(given.keys())} if is_row(given) else None
+        self.is_row = hasattr(given, "keys")
+        self._row = {name: given[name] for name in list(given.keys())} if self.is_row else None
         self.tokens = given if self._row is None else self._field("input_ids")
         if self.tokens is None or isinstance(self.tokens, Number):
             raise TypeError(f"{self.name} must be one document's tokens, and is {given!r:.60}")
@@ -57,6 +54,8 @@ class Document:
             raise ValueError(
                 f"{self.name}['attention_mask'] has zeros, so padding would be packed: tokenize without it"
             )
+        if self._has("seq_lengths") and len(self._field("seq_lengths")) > 1:
+            raise ValueError(f"{self.name} has seq_lengths, so TRL has joined several documents: pass them unpacked")
         labels = (self.values("labels", start, stop) if self._has("labels") else tokens).astype(np.int64)
         for mask in filter(self._has, _LOSS_MASKS):
             labels[self.values(mask, start, stop, False) == 0] = IGNORED
@@ -68,13 +67,13 @@ def _is_a(documents: Any, name: str) -> bool:
     return isinstance(documents, getattr(sys.modules.get("datasets"), name, ()))
 
 
-def _from_arrow(documents: Any) -> np.ndarray | None:
-    """The lengths that a Hugging Face dataset, or a column of tokens from one, has as offsets."""
+def _from_arrow(documents: Any) -> tuple[np.ndarray, bool] | None:
+    """`measured` for a Hugging Face dataset, or a column of tokens from one, which has the lengths as offsets."""
     if isinstance(documents, Subset):
-        lengths = _from_arrow(documents.dataset)
-        return None if lengths is None else lengths[np.asarray(documents.indices, np.int64)]
-    column = "input_ids"
-    if _is_a(documents, "Column"):
+        found = _from_arrow(documents.dataset)
+        return found and (found[0][np.asarray(documents.indices, np.int64)], found[1])
+    column, has_rows = "input_ids", not _is_a(documents, "Column")
+    if not has_rows:
         documents, column = documents.source, documents.column_name
     if not _is_a(documents, "Dataset") or documents.format["type"] == "custom":
         return None
@@ -85,13 +84,18 @@ def _from_arrow(documents: Any) -> np.ndarray | None:
     lengths = pyarrow.compute.list_value_length(documents.data.column(column))
     if documents._indices is not None:  # after `select`, `filter` or `shuffle`
         lengths = lengths.take(documents._indices.column(0))
-    return None if lengths.null_count else lengths.to_numpy()
+    return None if lengths.null_count else (lengths.to_numpy(), has_rows)
 
 
-def lengths_of(documents: Any) -> np.ndarray:
-    """Each document's number of tokens."""
+def measured(documents: Any) -> tuple[np.ndarray, bool]:
+    """Each document's number of tokens, and whether any document is a row."""
     if isinstance(documents, ConcatDataset):
-        return np.concatenate([lengths_of(part) for part in documents.datasets])
-    if (lengths := _from_arrow(documents)) is not None:
-        return lengths
-    return np.fromiter((len(Document(documents, number).tokens) for number in range(len(documents))), np.int64)
+        parts, rows = zip(*map(measured, documents.datasets), strict=True)
+        return np.concatenate(parts), any(rows)
+    if found := _from_arrow(documents):
+        return found
+    lengths, has_rows = np.empty(len(documents), np.int64), False
+    for number in range(len(documents)):
+        document = Document(documents, number)
+        lengths[number], has_rows = len(document.tokens), has_rows or document.is_row
+    return lengths, has_rows

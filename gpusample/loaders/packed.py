@@ -13,7 +13,7 @@ from ..orders.base import Order
 from ..orders.mixture.order import MixtureOrder
 from ..orders.packing.base import Sequences
 from ..samplers.packing import PackingSampler
-from .documents import IGNORED, Document, is_row, lengths_of
+from .documents import IGNORED, Document, measured
 
 _FIELDS = "input_ids", "position_ids", "labels"
 
@@ -78,7 +78,7 @@ class PackedDataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
         if spans.ndim != 2 or spans.shape[1] != 3:
             raise TypeError(
                 f"a PackedDataset takes rows of (document, start, stop), and got {spans!s:.60}: give the loader "
-                "sampler=gpusample.PackingSampler(...). To split or join data, do so before packing it"
+                "sampler=gpusample.PackingSampler(...). Split or join data before packing it, with no group_by_length"
             )
         if (total := (spans[:, 2] - spans[:, 1]).sum()) > size:
             raise ValueError(f"got {total} tokens for a sequence of {size}: pass the sampler's sequence_length")
@@ -101,9 +101,8 @@ class PackedDataset(torch.utils.data.Dataset[dict[str, torch.Tensor]]):
 
 
 def sampler_for(dataset: PackedDataset, **options: Any) -> PackingSampler:
-    """Rows are examples, which are kept whole. Plain tokens are cut anywhere."""
-    lengths = lengths_of(dataset.documents)
-    whole = len(lengths) > 0 and is_row(dataset.documents[0])
+    """Rows are examples, so if there are any, documents are kept whole. Plain tokens alone are cut anywhere."""
+    lengths, whole = measured(dataset.documents)
     return PackingSampler(lengths, dataset.sequence_length, whole=whole, **options)
 
 

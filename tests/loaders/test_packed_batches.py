@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import gpusample as gs
-from gpusample.loaders.documents import lengths_of
+from gpusample.loaders.documents import measured
 
 pytestmark = pytest.mark.filterwarnings("error:.*gpusample")
 
@@ -113,6 +113,7 @@ def test_columns_are_packed_and_take_the_type_of_their_padding():
         (r"documents\[1\]\['attention_mask'\] has zeros", {"attention_mask": [1, 0]}, None),
         (r"documents\[1\] has no 'input_ids'.*'text'", {"input_ids": None, "text": "a"}, None),
         (r"documents\[1\]\['input_ids'\] must be integer tokens", {"input_ids": [[4], [5]]}, None),
+        (r"documents\[1\] has seq_lengths.*unpacked", {"seq_lengths": [1, 1]}, None),
         (r"documents\[1\] has no 'w'", {}, {"w": 0}),
         (r"documents\[1\]\['w'\] is float64", {"w": [0.5, 1]}, {"w": 0}),
         ("each field's padding", {}, ["w"]),
@@ -169,11 +170,18 @@ def test_lengths_come_from_arrow_with_no_row_read(monkeypatch):
     holders += [gs.random_split(mixed, [7, 4], seed=1)[0], torch.utils.data.ConcatDataset([mixed, rows])]
     expected = [[len(x["input_ids"] if hasattr(x, "keys") else x) for x in holder] for holder in holders]
     doubled = rows.with_transform(lambda batch: {"input_ids": [tokens * 2 for tokens in batch["input_ids"]]})
-    assert lengths_of(doubled).tolist() == [2 * n for n in expected[0]]
+    assert measured(doubled)[0].tolist() == [2 * n for n in expected[0]]
     with pytest.raises(ValueError, match=r"documents\[1\] has no 'input_ids'"):
-        lengths_of(datasets.Dataset.from_dict({"input_ids": [[1], None]}))
+        measured(datasets.Dataset.from_dict({"input_ids": [[1], None]}))
     monkeypatch.setattr(datasets.Dataset, "__getitem__", None)
-    assert [lengths_of(holder).tolist() for holder in holders] == expected
+    assert [measured(holder)[0].tolist() for holder in holders] == expected
+
+
+@pytest.mark.parametrize("join", [lambda a, b: a + b, lambda *parts: torch.utils.data.ConcatDataset(parts)])
+def test_a_row_is_kept_whole_wherever_it_lies_among_plain_tokens(join):
+    plain, rows = [[1, 2, 3]], [{"input_ids": [4, 5, 6]}]
+    for documents in (join(plain, rows), join(rows, plain)):
+        assert "0 of 2 documents cut" in gs.DataLoader(gs.PackedDataset(documents, 4)).sampler.summary()
 
 
 class Mixer(torch.nn.Module):
