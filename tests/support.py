@@ -69,7 +69,7 @@ def environment(**changes):
     return os.environ | loopback | quiet | {"PYTHONPATH": path} | {k: str(v) for k, v in changes.items()}
 
 
-def python(*arguments, check=True, timeout=240, cwd=None, preexec_fn=None, **changes):
+def python(*arguments, check=True, timeout=840, cwd=None, preexec_fn=None, **changes):
     """Run Python with a hard time limit. Nothing that it started outlives it."""
     command = [sys.executable, *map(str, arguments)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}

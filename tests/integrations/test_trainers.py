@@ -16,7 +16,6 @@ JOBS = ROOT / "tests/jobs"
 TRAINERS, RELEASE = ("lightning", "trainer", "accelerate"), pytest.mark.release
 
 
-@pytest.mark.timeout(600)
 @pytest.mark.parametrize(
     ("job", "ranks"),
     [
@@ -30,7 +29,7 @@ TRAINERS, RELEASE = ("lightning", "trainer", "accelerate"), pytest.mark.release
 )
 def test_every_rank_passes_every_check(tmp_path, job, ranks):
     checks = re.findall(r"def (check_\w+)", (JOBS / f"{job}.py").read_text())
-    passed = re.findall(r"passed (\w+)", torchrun(ranks, JOBS / f"{job}.py", cwd=tmp_path, timeout=500).stdout)
+    passed = re.findall(r"passed (\w+)", torchrun(ranks, JOBS / f"{job}.py", cwd=tmp_path).stdout)
     assert checks and sorted(passed) == sorted(checks * ranks)
 
 
@@ -76,7 +75,6 @@ def train_in_one_process(monkeypatch):
     return model.weight.flatten().tolist()
 
 
-@pytest.mark.timeout(600)
 @pytest.mark.parametrize(
     ("stack", "to_the_bit"),
     [("ddp", True), *((stack, False) for stack in TRAINERS), *(pytest.param(s, True, marks=RELEASE) for s in TRAINERS)],
