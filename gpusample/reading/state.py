@@ -59,6 +59,8 @@ def read(
         way = _against_growth(order, saved, position, safe_sizes) if grown else ""
         if grown and not way:
             return order, seed, epoch, position and order.length
+        if names == ["weights"] and not reason:
+            way = ". If set_weights was called, save those weights too, and set them before the state is loaded"
         if names or reason:
             pairs = ((name, saved.get(name, "unset"), mine.get(name, "unset")) for name in names)
             differences = (f"{name} is {theirs:.80} in the state but {ours:.80} here" for name, theirs, ours in pairs)

@@ -57,7 +57,7 @@ def test_a_state_from_between_epochs_loads_into_a_larger_sampler_and_no_other_do
 @pytest.mark.parametrize(
     ("message", "old", "new"),
     [
-        ("weights is", gs.WeightedRandomSampler([1, 2]), gs.WeightedRandomSampler([2, 1])),
+        ("weights is.*set them before", gs.WeightedRandomSampler([1, 2]), gs.WeightedRandomSampler([2, 1])),
         ("kind is", gs.RandomSampler(5), gs.SequentialSampler(9)),
         ("window is", gs.ChunkSampler([5]), gs.ChunkSampler([5, 5], window=2)),
         ("new source", gs.RandomSampler(5, endless=True), gs.RandomSampler(9, endless=True)),
