@@ -13,7 +13,7 @@ from ..diagnostics.loops import watch_of
 from ..reading.cursor import Cursor, batching_of
 from ..reading.plan import Plan
 from ..reading.schedule import Schedule, schedule_of
-from ..reading.state import KEYS, OtherSequence, State
+from ..reading.state import KEYS, State, fields
 from ..samplers.base import SharesState
 from ._shared import PlacedLoader, adopt_ranks, as_ours, end_epoch, go_on, is_stateful, refuse_growth, schedule_in
 
@@ -51,9 +51,17 @@ class _TrainingLoader(NamedTuple):
     def resume(self, state: State, reloaded: bool) -> None:
         """A sampler that Lightning has `reloaded` between two epochs may be meant to differ from the one saved."""
         if not (reloaded and self.schedule.seeded and self.schedule.seed != state["seed"]):
-            with contextlib.suppress(*[OtherSequence] * reloaded):
+            with contextlib.suppress(*[ValueError] * reloaded):
                 return self.schedule.load_state_dict(state)
         self.start_at(state["epoch"] + (state["position"] > 0))
+
+    def succeed(self, old: "_TrainingLoader") -> None:
+        """Go on as a resume from the old sampler's state would, unless the user has loaded or reweighted this one."""
+        steered = self.schedule.loaded or "reweights" in fields(self.schedule.order.past(0))
+        if not steered and (state := old.state()):
+            return self.resume(state, reloaded=True)
+        epoch, position = old.schedule.progress.now().point
+        self.start_at(epoch + (position > 0))
 
     def count_to(self, epoch: int, batches: int) -> None:
         """For a checkpoint that lacks its place: go to where so many batches of one of Lightning's epochs leave it."""
@@ -174,12 +182,13 @@ class SamplerCallback(_Callback):
             _correct(loop, self._epoch)
 
     def _meet(self, trainer: Any) -> None:
-        """A sampler that is new to this run starts at the epoch after its forerunner's, or else at Lightning's."""
-        known, self._feeds = {feed.number: feed.schedule for feed in self._feeds}, list(_feeds(trainer))
+        """A sampler that is new to this run goes on from its forerunner, or else starts at Lightning's epoch."""
+        known, self._feeds = {feed.number: feed for feed in self._feeds}, list(_feeds(trainer))
         for feed in self._feeds:
-            if (old := known.get(feed.number)) is not feed.schedule:
-                epoch, position = old.progress.now().point if old else (trainer.current_epoch * feed.cycles, 0)
-                feed.start_at(epoch + (position > 0))
+            if (old := known.get(feed.number)) is None:
+                feed.start_at(trainer.current_epoch * feed.cycles)
+            elif old.schedule is not feed.schedule:
+                feed.succeed(old)
 
     def _resume(self, trainer: Any, saved: dict[str, Any]) -> None:
         loaders, progress = trainer.fit_loop._combined_loader.flattened, trainer.fit_loop.epoch_progress.current

@@ -183,6 +183,34 @@ def test_loaders_that_are_made_anew_in_each_epoch_resume(tmp_path, when, max_ste
         assert (rest, resumed._batches_that_stepped) == (whole[step:], loop._batches_that_stepped), path.name
 
 
+@pytest.mark.parametrize("at_once", [False, True])
+def test_a_mixture_that_is_made_anew_keeps_the_reweights_unless_it_has_its_own(tmp_path, at_once):
+    class Steering(Task):
+        def train_dataloader(self):
+            self.mixture = gs.MixtureSampler([10, 10], [1, 1], num_samples=8, seed=7)
+            if at_once and self.current_epoch:
+                self.mixture.reweight([1, 0])
+            return gs.DataLoader(range(20), 2, sampler=self.mixture)
+
+        def on_train_batch_start(self, batch, number):
+            if self.global_step == 1:
+                self.mixture.reweight([0, 1])
+
+    options = {"max_epochs": 2, "reload_dataloaders_every_n_epochs": 1}
+    later = fit(tmp_path, None, task=Steering(), **options)[4:]
+    assert {index >= 10 for batch in later for index in batch} == {not at_once}
+    assert at_once or fit(tmp_path / "later", None, tmp_path / "step=4.ckpt", task=Steering(), **options) == later
+
+
+@pytest.mark.parametrize("stop", [2, 4, 5])
+def test_a_second_fit_with_a_rebuilt_loader_goes_on_where_the_first_stopped(stop):
+    options = QUIET | {"max_steps": stop, "enable_checkpointing": False}
+    (trainer := lightning.Trainer(callbacks=[integration.SamplerCallback()], **options)).fit(task := Task(), ours())
+    trainer.fit_loop.epoch_loop.max_steps = 12
+    trainer.fit(task, ours())
+    assert task.seen == batches(3)
+
+
 def test_a_larger_batch_in_mid_epoch_loses_nothing_with_the_callback_and_warns_without(tmp_path):
     fit(tmp_path, gs.DataLoader(range(12), 2), when=WHEN["steps"], max_epochs=1)
     rest = fit(tmp_path / "later", gs.DataLoader(range(12), 4), tmp_path / "step=2.ckpt", max_epochs=1)
