@@ -19,20 +19,18 @@ class _Operator(threading.local):
 operator = _Operator()  # a traced call comes back through its operator, and must then do its work
 
 
-def _recording() -> bool:
-    return torch._C._is_tracing() or bool(
-        torch._C._len_torch_dispatch_stack() and any(map(torch._C._get_dispatch_mode, _MODES))
+def active(transforms: bool = True) -> bool:
+    """Whether `make_fx`, fake tensors or `torch.jit.trace` run this, or the `transforms` of compile and func."""
+    traced = (
+        (transforms and (torch.compiler.is_compiling() or torch._C._functorch.peek_interpreter_stack()))
+        or torch._C._is_tracing()
+        or (torch._C._len_torch_dispatch_stack() and any(map(torch._C._get_dispatch_mode, _MODES)))
     )
-
-
-def active() -> bool:
-    """Whether this runs under `torch.compile`, `make_fx`, fake tensors, `torch.jit.trace` or `torch.func`."""
-    traced = torch.compiler.is_compiling() or torch._C._functorch.peek_interpreter_stack() or _recording()
     return bool(traced) and (torch.compiler.is_dynamo_compiling() or not operator.running)
 
 
 def refuse_recording() -> None:
-    if not torch.compiler.is_dynamo_compiling() and _recording():
+    if not torch.compiler.is_dynamo_compiling() and active(transforms=False):
         raise RuntimeError(
             "a gpusample sampler's tensors cannot be traced or fake: draw them outside and pass them in, or call "
             "randperm or multinomial, which can"

@@ -70,7 +70,8 @@ def multinomial(
     if (weights is None) == (input is None):
         raise TypeError("multinomial needs the weights once: as its first argument, as weights= or as input=")
     weights = input if weights is None else weights
-    replacement, non_blocking = checks.flag("replacement", replacement), checks.flag("non_blocking", non_blocking)
+    replacement = checks.flag("replacement", replacement)
+    non_blocking = non_blocking is not False and checks.flag("non_blocking", non_blocking)
     if tracers.active():
         given = weights.detach() if isinstance(weights, torch.Tensor) else torch.as_tensor(weights, dtype=torch.float64)
         traced = given, *operators.tensors(starts, sizes), operators.whole(num_samples), replacement, non_blocking

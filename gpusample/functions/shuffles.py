@@ -72,7 +72,7 @@ def randperm(
         kind = getattr(out, "dtype", dtype) or torch.int64
         if not (kind.is_floating_point or kind.is_complex):
             raise TypeError(f"requires_grad=True needs a floating dtype, got {kind}")
-    non_blocking, sizes = checks.flag("non_blocking", non_blocking), None
+    non_blocking, sizes = non_blocking is not False and checks.flag("non_blocking", non_blocking), None
     if type(n) is not int and _is_vector(n, rows, count):
         sizes, n = n, 0
     hint = sizes.device if isinstance(sizes, torch.Tensor) else getattr(generator, "device", None)

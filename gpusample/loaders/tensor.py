@@ -78,7 +78,6 @@ class TensorLoader(SharesState):
     """
 
     sampler, batch_size, drop_last = _of_batches("sampler"), _of_batches("batch_size"), _of_batches("drop_last")
-    _schedule: Any = property(lambda self: self._source._schedule)
     shuffle = argument("shuffle")
     epoch, seed, rank, num_replicas, pad = (Ignored("That is set in its sampler") for _ in range(5))
 
@@ -108,9 +107,9 @@ class TensorLoader(SharesState):
         same = len(given) == len(rows.tensors) and (tuple(given) if named else None) == rows.keys
         if not (same and all(map(operator.is_, given.values() if named else given, rows.tensors))):
             self._rows = rows = Rows(given)
-        order, rows.bound = self._schedule.order, 0
-        order.confine(length := rows.checked_length())
-        if order.bound > length:
+        order, rows.bound = self._source.sampler._schedule.order, 0
+        if order.bound > (length := rows.checked_length()):
+            order.confine(length)  # whose error is clearer, if a user gave the indices
             raise ValueError(f"sampler draws from {order.bound} items, but the tensors have {length} rows")
         rows.bound = order.bound
         check_size(self._source, rows.tensors[0])
@@ -135,7 +134,7 @@ class TensorLoader(SharesState):
         """
         self._check()
         batching = Batching(self._source.batch_size, self._source.drop_last)
-        indices = steps.indices_at(self._schedule, batching, step, self._rows.device)
+        indices = steps.indices_at(self._source.sampler._schedule, batching, step, self._rows.device)
         return self._rows.gather(indices, 0, indices.shape[0])
 
     @property  # type: ignore[misc]

@@ -57,9 +57,7 @@ class BatchSampler(SharesState, Iterated, torch.utils.data.BatchSampler):
                 "with batch_size=, or Trainer(use_distributed_sampler=False) and no overfit_batches"
             )
         refuse_override(sampler)
-        self._source = sampler
+        self._source = self.__dict__["sampler"] = sampler
 
-    sampler: Any = property(
-        lambda self: self._source, _set_sampler, doc="Assigning another takes effect at the next loop."
-    )
+    sampler: Any = Stored(_set_sampler, "Assigning another takes effect at the next loop.")
     _schedule: Any = property(lambda self: self._source._schedule)

@@ -1,5 +1,7 @@
 """Permutations: blocks, arbitrary positions, the inverse, and strided slices."""
 
+import functools
+
 import torch
 import triton.language as tl
 
@@ -15,6 +17,7 @@ BLOCK = 512
 # From so many indices on, `block` has programs enough for two warps in each. On an H100, a trial kernel wrote 10^9 in
 # 2,604 µs with 1,024 for two warps, in 2,638 with 512 for one, and in 2,761 with 1,024 for four.
 BULK = 2**23
+_tweak = functools.lru_cache(256)(spec.word)  # a loop asks for the same one at each block
 
 
 @kernel
@@ -38,7 +41,7 @@ def _block_kernel(
 
 def block(out: torch.Tensor, net: Network, counter: Counter, start: int, step: int) -> None:
     """out[i] = the index at position start + i * step of pass `counter`. `step` may be negative."""
-    count, parts = out.shape[0], (None, spec.word(net.key, counter)) if type(counter) is int else (counter, 0)
+    count, parts = out.shape[0], (None, _tweak(net.key, counter)) if type(counter) is int else (counter, 0)
     warps = 1 if count < BULK else 2
     arguments = count, start, step & MASK64, *net, *round_keys(net.key), warps * BLOCK
     launch(_block_kernel, -(-count // (warps * BLOCK)), out, *parts, *arguments, num_warps=warps)
