@@ -83,6 +83,7 @@ class Rows:
         self._gpu = self.device.index if self.device.type == "cuda" else None
         self._streams: set[int] = set()  # those that the allocator knows to be reading the tensors
         self._planned_for: list[Any] | None = None
+        self._by_kernel: Any = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Rows, (self.as_given(),)
@@ -127,7 +128,7 @@ class Rows:
     def gather(self, indices: torch.Tensor, first: int, count: int) -> Tensors:
         """The batch at indices[first : first + count], on the current stream."""
         layouts = []
-        for tensor in () if self._gpu is None else self._plain.values():
+        for tensor in self._plain.values() if self._by_kernel or self._gpu is not None else ():
             layouts.append((tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.requires_grad))
         if layouts != self._planned_for:
             dispatch.run(Target(self.device), self._plan)
