@@ -13,7 +13,7 @@ from ..diagnostics.loops import watch_of
 from ..reading.cursor import Cursor, batching_of
 from ..reading.plan import Plan
 from ..reading.schedule import Schedule, schedule_of
-from ..reading.state import KEYS, State, fields
+from ..reading.state import KEYS, OtherSequence, State, fields
 from ..samplers.base import SharesState
 from ._shared import PlacedLoader, adopt_ranks, as_ours, end_epoch, go_on, is_stateful, refuse_growth, schedule_in
 
@@ -51,7 +51,7 @@ class _TrainingLoader(NamedTuple):
     def resume(self, state: State, reloaded: bool) -> None:
         """A sampler that Lightning has `reloaded` between two epochs may be meant to differ from the one saved."""
         if not (reloaded and self.schedule.seeded and self.schedule.seed != state["seed"]):
-            with contextlib.suppress(*[ValueError] * reloaded):
+            with contextlib.suppress(*[OtherSequence] * reloaded):
                 return self.schedule.load_state_dict(state)
         self.start_at(state["epoch"] + (state["position"] > 0))
 
@@ -59,7 +59,8 @@ class _TrainingLoader(NamedTuple):
         """Go on as a resume from the old sampler's state would, unless the user has loaded or reweighted this one."""
         steered = self.schedule.loaded or "reweights" in fields(self.schedule.order.past(0))
         if not steered and (state := old.state()):
-            return self.resume(state, reloaded=True)
+            with contextlib.suppress(ValueError):  # a new mixture may lack a source that the old one was reweighted to
+                return self.resume(state, reloaded=True)
         epoch, position = old.schedule.progress.now().point
         self.start_at(epoch + (position > 0))
 

@@ -211,6 +211,15 @@ def test_a_second_fit_with_a_rebuilt_loader_goes_on_where_the_first_stopped(stop
     assert task.seen == batches(3)
 
 
+def test_a_state_of_a_later_format_is_refused_even_if_loaders_are_made_anew(tmp_path):
+    fit(tmp_path, ours(), max_epochs=1)
+    checkpoint = torch.load(path := checkpoints(tmp_path)[-1][1], weights_only=False)
+    checkpoint["gpusample"]["samplers"][0]["format"] = 2
+    torch.save(checkpoint, path)
+    with pytest.raises(ValueError, match="format 2"):
+        fit(tmp_path / "later", ours(), path, reload_dataloaders_every_n_epochs=1)
+
+
 def test_a_larger_batch_in_mid_epoch_loses_nothing_with_the_callback_and_warns_without(tmp_path):
     fit(tmp_path, gs.DataLoader(range(12), 2), when=WHEN["steps"], max_epochs=1)
     rest = fit(tmp_path / "later", gs.DataLoader(range(12), 4), tmp_path / "step=2.ckpt", max_epochs=1)
