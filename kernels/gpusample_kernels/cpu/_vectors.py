@@ -5,6 +5,7 @@ vector of a fixed element type, which LLVM splits into whatever registers the ma
 scalar beside a vector is converted to its type and repeated. The functions here also take plain scalars.
 """
 
+import functools
 import operator
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numba.extending import intrinsic, lower_builtin, lower_cast, models, register_model, type_callable
 
 Vector = Any  # in annotations: a vector, or a scalar that stands for one
 
@@ -46,19 +47,11 @@ def _common(*kinds: Any) -> Any:
     return next((kind for kind in kinds if isinstance(kind, _Kind)), _element(kinds[0]))
 
 
-def _coerce(context: Any, builder: Any, value: Any, source: Any, target: Any) -> Any:
-    if isinstance(source, _Kind):
-        assert source == target, f"{source} beside {target}: narrow or widen one"
-        return value
-    value = context.cast(builder, value, source, _element(target))
-    if not isinstance(target, _Kind):
-        return value
+@lower_cast(types.Number, _Kind)
+def _repeat(context: Any, builder: Any, source: Any, target: _Kind, value: Any) -> Any:
+    value = context.cast(builder, value, source, target.dtype)
     first = builder.insert_element(ir.VectorType(value.type, target.count)(ir.Undefined), value, _I32(0))
     return builder.shuffle_vector(first, first, ir.VectorType(_I32, target.count)(None))
-
-
-def _operands(context: Any, builder: Any, kinds: Any, values: Any) -> list[Any]:
-    return [_coerce(context, builder, value, kind, _common(*kinds)) for kind, value in zip(kinds, values, strict=True)]
 
 
 def _operator(function: Callable[..., Any], on_integers: str, on_floats: str = "", relation: str = "") -> None:
@@ -74,8 +67,10 @@ def _operator(function: Callable[..., Any], on_integers: str, on_floats: str = "
     @lower_builtin(function, _Kind, types.Any)
     @lower_builtin(function, types.Number, _Kind)
     def lower_it(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        emit = getattr(builder, on_floats if _common(*signature.args).dtype == types.float64 else on_integers)
-        return emit(*([relation] if relation else []), *_operands(context, builder, signature.args, values))
+        kind = _common(*signature.args)
+        operands = (context.cast(builder, *pair, kind) for pair in zip(values, signature.args, strict=True))
+        emit = getattr(builder, on_floats if kind.dtype == types.float64 else on_integers)
+        return emit(*([relation] if relation else []), *operands)
 
 
 for _function, *_instructions in (
@@ -164,87 +159,6 @@ def arange(_: Any, count: Any) -> Any:
     return _Kind(types.uint64, size)(count), lambda *_: ir.VectorType(_I64, size)(list(range(size)))
 
 
-@intrinsic
-def where(_: Any, condition: Any, a: Any, b: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        pairs = zip(values[1:], signature.args[1:], strict=True)
-        return builder.select(values[0], *(_coerce(context, builder, *pair, signature.return_type) for pair in pairs))
-
-    return _shaped(_element(_common(a, b)), a, b, condition)(condition, a, b), emit
-
-
-@intrinsic
-def minimum(_: Any, a: Any, b: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        x, y = _operands(context, builder, signature.args, values)
-        return builder.select(builder.icmp_unsigned("<", x, y), x, y)
-
-    return _common(a, b)(a, b), emit
-
-
-@intrinsic
-def mulhi(_: Any, a: Any, b: Any) -> Any:
-    """The high half of the unsigned product."""
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        x, y = _operands(context, builder, signature.args, values)
-        bits = _element(signature.return_type).bitwidth
-        wide, shift = ir.IntType(2 * bits), bits
-        if isinstance(x.type, ir.VectorType):
-            if bits == 32:
-                even, odd = map(builder.mul, _split(builder, x), _split(builder, y))
-                return _join(builder, even, odd, 1)
-            wide, shift = ir.VectorType(wide, x.type.count), [bits] * x.type.count
-        product = builder.mul(builder.zext(x, wide), builder.zext(y, wide))
-        return builder.trunc(builder.lshr(product, wide(shift)), x.type)
-
-    return _common(a, b)(a, b), emit
-
-
-@intrinsic
-def any_of(_: Any, condition: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        word = ir.IntType(getattr(condition, "count", 1))
-        return builder.icmp_unsigned("!=", builder.bitcast(values[0], word), word(0))
-
-    return types.boolean(condition), emit
-
-
-@intrinsic
-def total(_: Any, x: Any) -> Any:
-    """The sum of uint64 elements."""
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        kind, name = ir.FunctionType(_I64, [values[0].type]), f"llvm.vector.reduce.add.v{x.count}i64"
-        return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), values)
-
-    return types.uint64(x), emit
-
-
-@intrinsic
-def element(_: Any, x: Any, i: Any) -> Any:
-    """Element i."""
-    return x.dtype(x, i), lambda context, builder, signature, values: builder.extract_element(*values)
-
-
-@intrinsic
-def pick(_: Any, table: Any, indices: Any) -> Any:
-    """table[i] for each i. LLVM turns these steps into a byte shuffle where the processor has one."""
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        result = values[0]
-        for i in map(_I32, range(table.count)):
-            picked = builder.extract_element(values[0], builder.extract_element(values[1], i))
-            result = builder.insert_element(result, picked, i)
-        return result
-
-    return table(table, indices), emit
-
-
-def _pointer(builder: Any, address: Any, to: Any) -> Any:
-    return builder.inttoptr(address, to.as_pointer())
-
-
 @intrinsic(prefer_literal=True)
 def on_stack(_: Any, words: Any) -> Any:
     """The address of a constant number of 8-byte words. They last until the helper that asks for them returns."""
@@ -256,59 +170,104 @@ def on_stack(_: Any, words: Any) -> Any:
     return types.uint64(words), emit
 
 
-@intrinsic
-def read(_: Any, address: Any, like: Any) -> Any:
+def _instruction(signature_for: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
+    """Turns a function that emits LLVM into one that kernels call. Its arguments are first cast to its signature."""
+
+    def define(emit: Callable[..., Any]) -> Any:
+        def typed(_: Any, *kinds: Any) -> Any:
+            return signature_for(*kinds), lambda context, builder, signature, values: emit(builder, *values)
+
+        return intrinsic(functools.wraps(emit)(typed))
+
+    return define
+
+
+@_instruction(lambda chosen, a, b: (kind := _shaped(_element(_common(a, b)), a, b, chosen))(chosen, kind, kind))
+def where(builder: Any, chosen: Any, a: Any, b: Any) -> Any:
+    return builder.select(chosen, a, b)
+
+
+@_instruction(lambda a, b: (kind := _common(a, b))(kind, kind))
+def minimum(builder: Any, x: Any, y: Any) -> Any:
+    return builder.select(builder.icmp_unsigned("<", x, y), x, y)
+
+
+@_instruction(lambda a, b: (kind := _common(a, b))(kind, kind))
+def mulhi(builder: Any, x: Any, y: Any) -> Any:
+    """The high half of the unsigned product."""
+    bits = getattr(x.type, "element", x.type).width
+    wide, shift = ir.IntType(2 * bits), bits
+    if isinstance(x.type, ir.VectorType):
+        if bits == 32:
+            even, odd = map(builder.mul, _split(builder, x), _split(builder, y))
+            return _join(builder, even, odd, 1)
+        wide, shift = ir.VectorType(wide, x.type.count), [bits] * x.type.count
+    product = builder.mul(builder.zext(x, wide), builder.zext(y, wide))
+    return builder.trunc(builder.lshr(product, wide(shift)), x.type)
+
+
+@_instruction(types.boolean)
+def any_of(builder: Any, condition: Any) -> Any:
+    word = ir.IntType(getattr(condition.type, "count", 1))
+    return builder.icmp_unsigned("!=", builder.bitcast(condition, word), word(0))
+
+
+@_instruction(types.uint64)
+def total(builder: Any, x: Any) -> Any:
+    """The sum of uint64 elements."""
+    kind, name = ir.FunctionType(_I64, [x.type]), f"llvm.vector.reduce.add.v{x.type.count}i64"
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), [x])
+
+
+@_instruction(lambda x, i: x.dtype(x, i))
+def element(builder: Any, x: Any, i: Any) -> Any:
+    return builder.extract_element(x, i)
+
+
+@_instruction(lambda table, indices: table(table, indices))
+def pick(builder: Any, table: Any, indices: Any) -> Any:
+    """table[i] for each i. LLVM turns these steps into a byte shuffle where the processor has one."""
+    result = table
+    for i in map(_I32, range(table.type.count)):
+        result = builder.insert_element(result, builder.extract_element(table, builder.extract_element(indices, i)), i)
+    return result
+
+
+def _load(builder: Any, address: Any, like: Any) -> Any:
     """The value at `address`, of the type of `like`."""
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.load(_pointer(builder, values[0], values[1].type), align=1)
-
-    return like(address, like), emit
+    return builder.load(builder.inttoptr(address, like.type.as_pointer()), align=1)
 
 
-@intrinsic
-def write(_: Any, address: Any, value: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        builder.store(values[1], _pointer(builder, values[0], values[1].type), align=1)
-
-    return types.none(address, value), emit
+read = _instruction(lambda address, like: like(address, like))(_load)
 
 
-@intrinsic
-def gather(_: Any, addresses: Any, like: Any) -> Any:
+@_instruction(types.none)
+def write(builder: Any, address: Any, value: Any) -> None:
+    builder.store(value, builder.inttoptr(address, value.type.as_pointer()), align=1)
+
+
+@_instruction(lambda addresses, like: _shaped(like, addresses)(addresses, like))
+def gather(builder: Any, addresses: Any, like: Any) -> Any:
     """The value at each address, of the type of the scalar `like`."""
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        if not isinstance(addresses, _Kind):
-            return builder.load(_pointer(builder, values[0], values[1].type), align=1)
-        result = context.get_value_type(signature.return_type)(ir.Undefined)
-        for i in map(_I32, range(addresses.count)):
-            pointer = _pointer(builder, builder.extract_element(values[0], i), values[1].type)
-            result = builder.insert_element(result, builder.load(pointer, align=1), i)
-        return result
-
-    return _shaped(like, addresses)(addresses, like), emit
+    if not isinstance(addresses.type, ir.VectorType):
+        return _load(builder, addresses, like)
+    result = ir.VectorType(like.type, addresses.type.count)(ir.Undefined)
+    for i in map(_I32, range(addresses.type.count)):
+        result = builder.insert_element(result, _load(builder, builder.extract_element(addresses, i), like), i)
+    return result
 
 
-@intrinsic
-def prefetch(_: Any, addresses: Any) -> Any:
+@_instruction(types.none)
+def prefetch(builder: Any, addresses: Any) -> None:
     """Start to fetch each address into the cache."""
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _I32, _I32, _I32])
-        fetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        each = [builder.extract_element(values[0], _I32(i)) for i in range(getattr(addresses, "count", 0))]
-        for address in each or values:
-            pointer = builder.inttoptr(address, cgutils.voidptr_t)
-            builder.call(fetch, [pointer, _I32(0), _I32(3), _I32(1)])  # to read, keep in every level, as data
-
-    return types.none(addresses), emit
+    kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _I32, _I32, _I32])
+    fetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    each = [builder.extract_element(addresses, _I32(i)) for i in range(getattr(addresses.type, "count", 0))]
+    for address in each or [addresses]:
+        pointer = builder.inttoptr(address, cgutils.voidptr_t)
+        builder.call(fetch, [pointer, _I32(0), _I32(3), _I32(1)])  # to read, keep in every level, as data
 
 
-@intrinsic
-def copy_bytes(_: Any, target: Any, source: Any, size: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        pointers = (builder.inttoptr(address, cgutils.voidptr_t) for address in values[:2])
-        cgutils.raw_memcpy(builder, *pointers, values[2], 1)
-
-    return types.none(target, source, size), emit
+@_instruction(types.none)
+def copy_bytes(builder: Any, target: Any, source: Any, size: Any) -> None:
+    cgutils.raw_memcpy(builder, *(builder.inttoptr(one, cgutils.voidptr_t) for one in (target, source)), size, 1)
