@@ -3,20 +3,8 @@
 import torch
 from numba import float64, uint64
 
-from ..spec import (
-    BAD_INDEX,
-    BAD_PRIORITY,
-    FANOUT,
-    FANOUT_BITS,
-    INFINITY,
-    LARGEST_PRIORITY,
-    NAN,
-    NO_PRIORITY,
-    ONE,
-    TINY,
-    Counter,
-    tree_size,
-)
+from .. import spec
+from ..spec import FANOUT, FANOUT_BITS, INFINITY, NAN, ONE, TINY, Counter, tree_size
 from ._jit import Buffer, after, buffer, counter_parts, epoch_of_row, get, helper, kernel, put, store, take
 from ._vectors import Vector, any_of, arange, as_bits, as_float, element, minimum, read, where, write
 from .bits import philox
@@ -155,9 +143,9 @@ def _priority(priorities: Buffer, i: int) -> int:
 def _update_kernel(tree: Buffer, status: Buffer, size: int, indices: Buffer, priorities: Buffer) -> int:
     for i in range(indices[1]):
         if get(indices, i) >= size:
-            return _report(status, uint64(BAD_INDEX), i, get(indices, i))
-        if _priority(priorities, i) > uint64(LARGEST_PRIORITY):
-            return _report(status, uint64(BAD_PRIORITY), i, _priority(priorities, i))
+            return _report(status, uint64(spec.BAD_INDEX), i, get(indices, i))
+        if _priority(priorities, i) > uint64(spec.LARGEST_PRIORITY):
+            return _report(status, uint64(spec.BAD_PRIORITY), i, _priority(priorities, i))
     last, children = size - uint64(1), tree[0]  # the minimum keeps an index that another thread changes in bounds
     for i in range(indices[1]):
         put(tree, min(get(indices, i), last), _priority(priorities, i))
@@ -189,7 +177,7 @@ def _priority_draws_kernel(out: Buffer, shares: Buffer, tree: Buffer, status: Bu
     if total:
         put(status, 0, drawn + out[1])
     else:
-        _report(status, uint64(NO_PRIORITY), uint64(0), uint64(0))
+        _report(status, uint64(spec.NO_PRIORITY), uint64(0), uint64(0))
 
 
 def priority_draws(

@@ -6,16 +6,7 @@ from numba import uint64
 from ..spec import MASK32, MASK64, Scaling, scaling
 from ._jit import Buffer, buffer, helper, kernel, load
 from ._vectors import Vector, arange, minimum, total, where
-from .weights import WIDTH, least
-
-
-@helper
-def _raw(weights: Buffer, first: int) -> Vector:
-    """The bits of WIDTH weights from `first`, with zeros past the end."""
-    bits = load(weights, first, arange(WIDTH), WIDTH)
-    if first + uint64(WIDTH) > weights[1]:
-        bits = where(first + arange(WIDTH) < weights[1], bits, 0)
-    return bits
+from .weights import WIDTH, least, load_raw
 
 
 @helper
@@ -39,7 +30,7 @@ def units_of(raw: Vector, size: int, scaled: Scaling) -> Vector:
 
 @helper
 def units_at(weights: Buffer, first: int, scaled: Scaling) -> Vector:
-    return units_of(_raw(weights, first), weights[2], scaled)
+    return units_of(load_raw(weights, first), weights[2], scaled)
 
 
 @kernel
@@ -56,7 +47,7 @@ def _largest_kernel(weights: Buffer) -> int:
 def _total_kernel(weights: Buffer, left: int, top: int) -> tuple[int, int]:
     wrapped = high = arange(WIDTH) & 0
     for first in range(uint64(0), weights[1], uint64(WIDTH)):
-        fixed = _fixed(_raw(weights, first), weights[2], left, top)
+        fixed = _fixed(load_raw(weights, first), weights[2], left, top)
         wrapped, high = wrapped + fixed, high + (fixed >> 32)
     return total(wrapped) - (total(high) << uint64(32)), total(high)
 

@@ -26,12 +26,17 @@ def decode(raw: Vector, size: int) -> Vector:
 
 
 @helper
-def load_weights(weights: Buffer, first: int) -> Vector:
-    """WIDTH weights from `first`, with zeros past the end."""
-    bits = decode(load(weights, first, arange(WIDTH), WIDTH), weights[2])
+def load_raw(weights: Buffer, first: int) -> Vector:
+    """The bits of WIDTH weights from `first`, with zeros past the end."""
+    bits = load(weights, first, arange(WIDTH), WIDTH)
     if first + uint64(WIDTH) > weights[1]:
         bits = where(first + arange(WIDTH) < weights[1], bits, 0)
     return bits
+
+
+@helper
+def load_weights(weights: Buffer, first: int) -> Vector:
+    return decode(load_raw(weights, first), weights[2])
 
 
 @helper
