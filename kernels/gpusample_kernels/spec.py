@@ -134,11 +134,6 @@ class Line(NamedTuple):
     most: int
 
 
-def tile_columns(width: int) -> int:
-    """How many columns of a row the GPU's `shuffle_rows` moves at once. Each value is compiled separately."""
-    return 1 if width < 4 else 8 if width < 32 else 32 if width < 256 else 256
-
-
 # The fields of a float64.
 FRACTION = 2**52 - 1
 ONE = 1023 << 52

@@ -73,33 +73,6 @@ def u32(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def read_counter(counter_ptr: tl.tensor, counter: tl.tensor) -> tl.tensor:
-    counter = u64(counter)
-    if counter_ptr is not None:
-        counter = u64(tl.load(counter_ptr))
-    return counter
-
-
-@triton.jit
-def epoch_of_row(counter_ptr: tl.tensor, counter: tl.tensor, row: tl.tensor) -> tl.tensor:
-    if counter_ptr is None:
-        epoch = (u64(counter) << 32) + u64(row)
-    else:
-        epoch = u64(tl.load(counter_ptr + row.to(tl.int64) * counter.to(tl.int64)))
-        epoch = tl.where(counter != 0, epoch, (epoch << 32) + u64(row))
-    return epoch
-
-
-@triton.jit
-def bit_length(x: tl.tensor) -> tl.tensor:
-    """Of a uint64."""
-    length = tl.zeros(x.shape, tl.uint64)
-    for power in tl.static_range(5, -1, -1):
-        length = tl.where(x >> (length + (1 << power)) != 0, length + (1 << power), length)
-    return length + u64(x != 0)
-
-
-@triton.jit
 def share(count: tl.tensor, BLOCK: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """This program's first element, and how many it has."""
     first = u64(tl.program_id(0)) * BLOCK

@@ -16,22 +16,8 @@ import triton.language as tl
 
 from .. import spec
 from ..spec import FEW_DRAWS, FEW_WEIGHTS, Counter, Span
-from ._jit import (
-    bit_length,
-    blocks,
-    column,
-    counter_parts,
-    kernel,
-    launch,
-    offsets_below,
-    read_counter,
-    row_of,
-    share,
-    store,
-    u32,
-    u64,
-)
-from .bits import locate, philox, search
+from ._jit import blocks, column, counter_parts, kernel, launch, offsets_below, row_of, share, store, u32, u64
+from .bits import bit_length, locate, philox, read_counter, search
 from .verdicts import Verdict, reject
 from .weights import BAD_WEIGHTS, is_bad, load_bits, report, split_float
 

@@ -1,4 +1,4 @@
-"""Random bits, where a span's places fall, and searches."""
+"""Random bits, their counters, where a span's places fall, and searches."""
 
 import triton
 import triton.language as tl
@@ -26,6 +26,33 @@ def philox(key: tl.tensor, position: tl.tensor, epoch: tl.tensor) -> tuple[tl.te
     epoch += tl.zeros_like(position)
     c0, c1, c2, c3 = tl.philox(key, u32(position), u32(position >> 32), u32(epoch), u32(epoch >> 32), 10)
     return u64(c0) | (u64(c1) << 32), u64(c2) | (u64(c3) << 32)
+
+
+@triton.jit
+def read_counter(counter_ptr: tl.tensor, counter: tl.tensor) -> tl.tensor:
+    counter = u64(counter)
+    if counter_ptr is not None:
+        counter = u64(tl.load(counter_ptr))
+    return counter
+
+
+@triton.jit
+def epoch_of_row(counter_ptr: tl.tensor, counter: tl.tensor, row: tl.tensor) -> tl.tensor:
+    if counter_ptr is None:
+        epoch = (u64(counter) << 32) + u64(row)
+    else:
+        epoch = u64(tl.load(counter_ptr + row.to(tl.int64) * counter.to(tl.int64)))
+        epoch = tl.where(counter != 0, epoch, (epoch << 32) + u64(row))
+    return epoch
+
+
+@triton.jit
+def bit_length(x: tl.tensor) -> tl.tensor:
+    """Of a uint64."""
+    length = tl.zeros(x.shape, tl.uint64)
+    for power in tl.static_range(5, -1, -1):
+        length = tl.where(x >> (length + (1 << power)) != 0, length + (1 << power), length)
+    return length + u64(x != 0)
 
 
 @triton.jit

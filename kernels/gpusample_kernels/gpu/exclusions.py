@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 
 from ..spec import Counter, redraws
-from ._jit import blocks, column, counter_parts, epoch_of_row, kernel, launch, read_counter, share_of_row, u32, u64
+from ._jit import blocks, column, counter_parts, kernel, launch, share_of_row, u32, u64
 from .alias import BUCKET, draw
-from .bits import word
+from .bits import epoch_of_row, read_counter, word
 from .ragged import WARP, bounds_of
 from .verdicts import Verdict, reject
 
@@ -36,13 +36,9 @@ def _is_among(items: tl.tensor, row_ptr: tl.tensor, size: tl.tensor, SORTED: tl.
 
 @triton.jit
 def _scan(
-    table_ptr: tl.tensor,
-    buckets: tl.tensor,
-    row_ptr: tl.tensor,
-    size: tl.tensor,
-    targets: tl.tensor,
+    table_ptr: tl.tensor, buckets: tl.tensor, row_ptr: tl.tensor, size: tl.tensor, targets: tl.tensor,
     SORTED: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """Lay out the units of all items that are not excluded. Give the item at each target or else -1, and the total."""
     items, total, done = tl.full([WARP], -1, tl.int64), tl.zeros([], tl.uint64), size * 0
     while done < buckets.to(tl.int64):

@@ -8,8 +8,8 @@ import triton
 import triton.language as tl
 
 from .. import spec
-from ._jit import bit_length, u32, u64
-from .bits import word
+from ._jit import u32, u64
+from .bits import bit_length, word
 
 ROUND_A = tl.constexpr(spec.ROUND_A)
 ROUND_B = tl.constexpr(spec.ROUND_B)

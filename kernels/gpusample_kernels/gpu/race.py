@@ -19,21 +19,8 @@ import triton.language as tl
 
 from .. import spec
 from ..spec import FEW_WEIGHTS, Counter, Summary
-from ._jit import (
-    blocks,
-    counter_parts,
-    epoch_of_row,
-    kernel,
-    launch,
-    offsets_below,
-    read_counter,
-    share,
-    share_of_row,
-    store,
-    u32,
-    u64,
-)
-from .bits import divide, philox
+from ._jit import blocks, counter_parts, kernel, launch, offsets_below, share, share_of_row, store, u32, u64
+from .bits import divide, epoch_of_row, philox, read_counter
 from .verdicts import Verdict, reject
 from .weights import BAD_WEIGHTS, is_bad, load_bits, split_float, widened
 

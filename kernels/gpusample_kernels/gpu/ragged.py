@@ -10,9 +10,9 @@ import triton
 import triton.language as tl
 
 from ..spec import Counter
-from ._jit import bit_length, counter_parts, epoch_of_row, kernel, launch, u32, u64
+from ._jit import counter_parts, kernel, launch, u32, u64
 from .alias import alignment_of, fixed_point
-from .bits import philox
+from .bits import bit_length, epoch_of_row, philox
 from .race import BAD, NEVER, race_keys
 from .verdicts import Verdict, reject
 from .weights import is_bad, load_bits, widened

@@ -4,10 +4,9 @@ import torch
 import triton
 import triton.language as tl
 
-from .. import spec
 from ..spec import Counter, Network, round_keys
-from ._jit import as_stored, blocks, counter_parts, epoch_of_row, kernel, launch, offsets_below, share, store, u32, u64
-from .bits import word
+from ._jit import as_stored, blocks, counter_parts, kernel, launch, offsets_below, share, store, u32, u64
+from .bits import epoch_of_row, word
 from .feistel import network, permute
 from .verdicts import Verdict, reject
 
@@ -56,7 +55,7 @@ def _shuffle_kernel(
 def shuffle_rows(out: torch.Tensor, rows: torch.Tensor, net: Network, start: int) -> None:
     """out[i] = rows[the index at position start + i]. Both are integer matrices whose rows are contiguous."""
     count, width = out.shape
-    columns = spec.tile_columns(width)
+    columns = 1 if width < 4 else 8 if width < 32 else 32 if width < 256 else 256  # at once. Each is compiled apart
     tile, warps = (BLOCK, 1) if columns == 1 else (min(128, 2048 // columns), 4)
     arguments = count, width, rows.stride(0), start, *net, *round_keys(net.key), tile, columns
     launch(_shuffle_kernel, blocks(count, tile) * blocks(width, PIECE.value), out, rows, *arguments, num_warps=warps)

@@ -12,8 +12,8 @@ import triton.language as tl
 
 from .. import spec
 from ..spec import Counter, level_sizes
-from ._jit import blocks, counter_parts, epoch_of_row, kernel, launch, offsets_below, share, share_of_row, u32, u64
-from .bits import divide, philox
+from ._jit import blocks, counter_parts, kernel, launch, offsets_below, share, share_of_row, u32, u64
+from .bits import divide, epoch_of_row, philox
 from .race import PLACED, place_by_counting, race_rows, write_keys
 from .verdicts import Verdict, reject
 from .weights import BAD_WEIGHTS, load_floats
