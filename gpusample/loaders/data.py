@@ -12,7 +12,7 @@ from ..functions.split import safe_sizes
 from ..reading.cursor import batching_of
 from ..reading.reader import Reader
 from ..reading.schedule import sampler_of, schedule_of
-from ..samplers.attributes import Fixed, Ignored, Setting, argument
+from ..samplers.attributes import Fixed, Setting, argument
 from ..samplers.base import Sampler, SharesState
 from . import seeding
 from .arguments import SamplerArguments, check_size, checked_batches, checked_sampler, choose_batches, choose_sampler
@@ -87,7 +87,7 @@ class DataLoader(SharesState, torch.utils.data.DataLoader[Item]):
         "Assign loader.batch_sampler.sampler",
         lambda self: self._source if self.batch_sampler is None else sampler_of(self._source),
     )
-    epoch, seed, rank, num_replicas, pad = (Ignored("That is set in its sampler") for _ in range(5))
+    epoch, seed, rank, num_replicas, pad = (Fixed("That is set in its sampler") for _ in range(5))
 
     def __init__(
         self,

@@ -14,7 +14,7 @@ from ..diagnostics.loops import watch_of
 from ..reading import steps
 from ..reading.cursor import Batching
 from ..reading.reader import Reader
-from ..samplers.attributes import Ignored, Setting, argument
+from ..samplers.attributes import Fixed, Setting, argument
 from ..samplers.base import SharesState
 from ..samplers.batch import BatchSampler
 from .arguments import SamplerArguments, check_size, choose_sampler
@@ -79,7 +79,7 @@ class TensorLoader(SharesState):
 
     sampler, batch_size, drop_last = _of_batches("sampler"), _of_batches("batch_size"), _of_batches("drop_last")
     shuffle = argument("shuffle")
-    epoch, seed, rank, num_replicas, pad = (Ignored("That is set in its sampler") for _ in range(5))
+    epoch, seed, rank, num_replicas, pad = (Fixed("That is set in its sampler") for _ in range(5))
 
     def __init__(
         self,

@@ -18,7 +18,7 @@ def new_one_with(instance: Any, *arguments: str) -> str:
 class Setting:
     """An attribute that `write` puts into effect. Before `__init__` has built the object, it is only stored."""
 
-    _arguments: tuple[str, ...] = ()  # of the constructor, which are the way to change it
+    arguments: tuple[str, ...] = ()  # of the constructor, which are the way to change it
 
     def __init__(self, read: Callable[[Any], Any] | None, write: Callable[[Any, Any], object], doc: str) -> None:
         self._read, self._write, self.__doc__ = read, write, doc
@@ -36,7 +36,7 @@ class Setting:
         return instance.__dict__[self.name]
 
     def _way(self, instance: Any) -> str:
-        return new_one_with(instance, *self._arguments) if self._arguments else self.__doc__ or ""
+        return new_one_with(instance, *self.arguments) if self.arguments else self.__doc__ or ""
 
     def __set__(self, instance: Any, value: Any) -> None:
         if is_built(instance):
@@ -73,25 +73,12 @@ class Fixed(Setting):
         instance.__dict__[self.name] = value  # a subclass may have its own use for the name
 
 
-class Ignored(Setting):
-    """A name that looks like a setting and is none. Programs may have a use of their own for it, so it only warns."""
-
-    def __init__(self, advice: str, read: Callable[[Any], Any] | None = None) -> None:
-        super().__init__(read and (lambda instance: vars(instance).get(self.name, read(instance))), self._keep, advice)
-
-    def _keep(self, instance: Any, value: Any) -> None:
-        if (kind := type(instance)).__module__.startswith("gpusample."):
-            way = self._way(instance)
-            callers.warn(f"assigning {self.name} does not change this gpusample {kind.__name__}. {way}")
-        instance.__dict__[self.name] = value
-
-
 def is_built(instance: Any) -> bool:
     return "_schedule" in instance.__dict__ or "_source" in instance.__dict__
 
 
-def argument(*names: str, read: Callable[[Any], Any] | None = None, doc: str = "", kind: Any = Fixed) -> Any:
+def argument(*names: str, read: Callable[[Any], Any] | None = None, doc: str = "") -> Any:
     """An attribute that only those arguments of a constructor change."""
-    setting = kind(doc or "It is fixed at construction.", read)
-    setting._arguments = names
+    setting = Fixed(doc or "It is fixed at construction.", read)
+    setting.arguments = names
     return setting

@@ -22,7 +22,7 @@ from ..reading.plan import Point
 from ..reading.ranks import Ranks
 from ..reading.schedule import Schedule, Scheduled, schedule_of
 from ..reading.state import State
-from .attributes import Fixed, Ignored, Setting, argument, is_built, new_one_with
+from .attributes import Fixed, Setting, argument, is_built, new_one_with
 from .iteration import Iterated
 
 Documented = TypeVar("Documented", bound=Callable[..., Any])
@@ -156,7 +156,7 @@ class Sampler(Resumable, torch.utils.data.DistributedSampler[int]):
     shuffle, replacement = argument("shuffle"), argument("replacement")
     generator = Fixed("A generator only gives the seed, at construction. Assign seed, or call set_epoch")
     weights = argument("weights")
-    endless, epoch_size = argument("endless", kind=Ignored), argument("epoch_size", kind=Ignored)
+    endless, epoch_size = argument("endless"), argument("epoch_size")
 
     __class_getitem__ = classmethod(types.GenericAlias)  # type: ignore[var-annotated]
 

@@ -5,7 +5,7 @@ from typing import Any
 from ..basics import relay, seeds
 from ..orders.custom import CustomOrder, is_fixed, layers
 from ..reading.state import OtherSequence, State
-from .attributes import Ignored, argument
+from .attributes import Fixed, argument
 from .base import Sampler, schedule_from, with_common_arguments
 
 
@@ -28,7 +28,7 @@ class CustomSampler(Sampler):
         ([0, 3], [1, 3])
     """
 
-    source, batch_size = argument("source"), Ignored("Its source decides the batches")
+    source, batch_size = argument("source"), Fixed("Its source decides the batches")
 
     def __init__(self, source: Any, **common: Any) -> None:
         seed, generator = common.get("seed"), common.get("generator")

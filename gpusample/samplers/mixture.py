@@ -1,6 +1,5 @@
 """The mixture sampler."""
 
-import copy
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
@@ -17,7 +16,7 @@ from ..orders.mixture.order import MixtureOrder
 from ..orders.mixture.sources import Sources, labels_of
 from ..orders.weights import powers, source_weights
 from ..reading.state import State
-from .attributes import Fixed, Ignored, argument
+from .attributes import Fixed, argument
 from .base import Sampler, is_stream, schedule_from, with_common_arguments
 from .sources import read_sources, uncut
 
@@ -32,16 +31,6 @@ def _shares(sources: Sources, weights: Any, alpha: float | None) -> list[Any]:
         return sizes
     raised = iter(powers([size for size in sizes if size], float(alpha)).tolist())
     return [next(raised) if size else 0.0 for size in sizes]
-
-
-def _contents(stages: Any) -> Any:
-    """Enough of the `stages` attribute to see that it has been edited."""
-    return {key: copy.copy(one) if isinstance(one, list | dict) else len(one) for key, one in (stages or {}).items()}
-
-
-def _not_edited(stages: Any, before: Any) -> None:
-    if _contents(stages) != before:
-        raise ValueError("editing stages does not change this gpusample mixture: call its reweight(weights)")
 
 
 @with_common_arguments
@@ -71,15 +60,9 @@ class MixtureSampler(Sampler):
     """
 
     weights = Fixed("They are those that it starts with. Make a new one with stages=, or call reweight(weights)")
-    stages = Ignored("Call reweight(weights), or make a new one with stages= and load this one's state")
-    lanes, workers, global_batch_size = (
-        argument(name, kind=Ignored) for name in ("lanes", "workers", "global_batch_size")
-    )
-    consumed = Ignored(
-        "It is all ranks' samples since the run began, up to the state's place. `stages` counts the same",
-        lambda self: self._consumed(),
-    )
-    names = Ignored("The sources' names, if they were given as a dict, and otherwise None")
+    stages = Fixed("Call reweight(weights), or make a new one with stages= and load this one's state")
+    lanes, workers, global_batch_size = argument("lanes"), argument("workers"), argument("global_batch_size")
+    names = Fixed("The sources' names, if they were given as a dict, and otherwise None")
 
     def __init__(
         self,
@@ -113,24 +96,24 @@ class MixtureSampler(Sampler):
                 "so some items would come twice and others only later. For every item once, use one ChunkSampler of "
                 f"all the sources' chunks. Otherwise pass endless=True, or num_samples={order.length}"
             )
-        own = {"weights": tuple(shares), "stages": None if stages is None else dict(stages), "lanes": lanes}
-        own |= {"workers": workers, "global_batch_size": global_batch_size, "names": tuple(sizes) if named else None}
+        own: dict[str, Any] = {"weights": tuple(shares), "names": tuple(sizes) if named else None}
+        own |= {"lanes": lanes, "workers": workers, "global_batch_size": global_batch_size}
         vars(self).update(own | vars(self))  # a subclass may have its own
-        self._check_stages = functools.partial(_not_edited, own["stages"], _contents(stages))
         super().__init__(schedule_from(order, common))
-        self._schedule.refreshers += [*refreshers, self._check_stages]
+        self._schedule.refreshers += refreshers
 
     @property
     def _mixture(self) -> MixtureOrder:
         return cast(MixtureOrder, uncut(self._schedule))
 
-    def _consumed(self) -> int:
+    @property
+    def consumed(self) -> int:
+        """All ranks' samples since the run began, up to the state's place. `stages` counts the same."""
         (epoch, position), length = self._schedule.progress.now().point, self._schedule.order.length
         return epoch * length + (position if self._schedule.endless else min(position, length))
 
     def state_dict(self) -> State:
-        self._check_stages()
-        watch_of(self).comparison.reweighting(self._schedule, self._consumed())
+        watch_of(self).comparison.reweighting(self._schedule, self.consumed)
         return super().state_dict()
 
     def reweight(self, weights: Any) -> int:
@@ -142,7 +125,7 @@ class MixtureSampler(Sampler):
         Returns:
             The position at which they take effect, which is within 1,024 samples for each lane.
         """
-        schedule, consumed = self._schedule, self._consumed()
+        schedule, consumed = self._schedule, self.consumed
         watch_of(self).steering(schedule)
         order = self._mixture.reweighted(consumed, weights)
         watch_of(self).comparison.reweighting(schedule, consumed, order.reweights[-1].text.partition(":")[2])
@@ -162,7 +145,7 @@ class MixtureSampler(Sampler):
             padding.
         """
         schedule, order = self._schedule, self._mixture
-        at = checks.integer("at", self._consumed() if at is None else at)
+        at = checks.integer("at", self.consumed if at is None else at)
         followed = schedule.progress.now().followed
         seed = followed.shard.seed if followed and not followed.finished else self.seed
         found = order.counts(seed, at, functools.partial(lookup, schedule.target(order), CPU))

@@ -92,8 +92,6 @@ def test_a_batch_sampler_takes_another_sampler():
     loader.batch_sampler.batch_size = 0
     with pytest.raises(ValueError, match="batch_size must be at least 1"):
         list(loader)
-    with pytest.warns(UserWarning, match="source decides"):
-        gs.CustomSampler([[0, 1]]).batch_size = 1
 
 
 @pytest.mark.parametrize(
@@ -101,6 +99,11 @@ def test_a_batch_sampler_takes_another_sampler():
     [
         (lambda: gs.DataLoader(range(9)), "batch_size", 2, "loader.batch_sampler.batch_size"),
         (lambda: gs.DataLoader(range(9)), "shuffle", True, "shuffle="),
+        (lambda: gs.DataLoader(range(9)), "epoch", 3, "in its sampler"),
+        (lambda: gs.TensorLoader(torch.ones(9), batch_size=1), "seed", 3, "in its sampler"),
+        (lambda: gs.CustomSampler([[0, 1]]), "batch_size", 1, "source decides"),
+        (lambda: gs.RandomSampler(9), "endless", True, "endless="),
+        (lambda: gs.MixtureSampler([9, 9]), "stages", {5: [1, 0]}, "reweight"),
         (lambda: gs.DataLoader(range(9)), "in_order", False, "any order"),
         (lambda: gs.TensorLoader(torch.ones(9), batch_size=1), "shuffle", True, "shuffle="),
         (lambda: videocomposer.BatchSampler(9, 2), "dataset_size", 5, "dataset_size="),

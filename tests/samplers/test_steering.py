@@ -169,11 +169,8 @@ def test_skipping_knows_of_short_batches_and_of_empty_epochs():
 def test_a_stage_that_misses_the_epoch_warns_and_an_edit_in_place_is_refused():
     with pytest.warns(UserWarning, match=r"stages\[7200\].*Give it position 7168"):
         gs.MixtureSampler([8000, 8000], [1, 0], stages={7200: [0, 1]}, num_samples=8000)
-    mixture = plain({2048: [1, 1, 1]})
-    mixture.stages[2048][0] = 5
-    for use in (mixture.state_dict, lambda: take(mixture, 1)):
-        with pytest.raises(ValueError, match="call its reweight"):
-            use()
+    with pytest.raises(AttributeError, match="Call reweight"):
+        plain({2048: [1, 1, 1]}).stages[2048][0] = 5
 
 
 @pytest.mark.parametrize("kind", [gs.MixtureSampler, gs.ChunkSampler])
