@@ -3,8 +3,7 @@ OUT ?= results
 DEVICE ?= cuda
 BIN := .venv/bin
 FLOORS := .venv/floors/bin
-OLDEST_TRAINERS := accelerate==1.6.0 lightning==2.5.1 torchdata==0.11.0 transformers==4.57.1
-OLDER_TRANSFORMERS ?= 5.0.0 5.24.1
+OLDEST_TRAINERS := accelerate==1.10.1 lightning==2.5.1 torchdata==0.11.0 transformers==5.25.0
 
 .PHONY: demo test test-slow release-check test-older test-floors lint docs bench gpu-check
 
@@ -17,7 +16,7 @@ test: .venv/.test
 test-slow: .venv/.test
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m "slow and not release"
 
-# Before a release: the oldest dependencies, older trainers, the other compile targets, and all of Triton's interpreter.
+# Before a release: the oldest dependencies and trainers, the other compile targets, and all of Triton's interpreter.
 release-check: .venv/.test test-older test-floors
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m release
 
@@ -28,10 +27,6 @@ test-older:
 	.venv/older/bin/pip install -q torch==2.13.0 -e . datasets pytest pytest-timeout $(OLDEST_TRAINERS)
 	.venv/older/bin/python -m pytest -q tests/integrations/test_lightning.py tests/integrations/test_transformers.py tests/integrations/test_versions.py tests/integrations/test_packed_trainers.py
 	.venv/older/bin/python -m pytest -q tests/integrations/test_trainers.py -k "killed_twice and (lightning or accelerate)" -m "not release"
-	set -e; for version in $(OLDER_TRANSFORMERS); do \
-	    .venv/older/bin/pip install -q --upgrade torch==2.13.0 accelerate transformers==$$version; \
-	    .venv/older/bin/python -m pytest -q tests/integrations/test_transformers.py; \
-	done
 
 # The oldest versions that the package allows. Installing it must change none of them.
 # This torch brings a Triton that is too old, so the kernels get 3.4 by themselves. Its AMD target needs ROCm.

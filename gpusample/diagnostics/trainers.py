@@ -6,7 +6,6 @@ from typing import Any
 
 from torch.torch_version import TorchVersion
 
-from ..basics import callers
 from ..basics.callers import frame_of
 from ..reading.cursor import Cursor
 from ..reading.schedule import Schedule
@@ -17,22 +16,21 @@ _WITH_ACCELERATE = f"With Accelerate, use {PREPARE} instead of accelerator.prepa
 _MODEL_PARALLEL = "this gpusample sampler would give different rows to ranks that hold parts of one model"
 
 # The oldest versions that `make release-check` tests.
-OLDEST = {"accelerate": "1.6.0", "lightning": "2.5.1", "torchdata": "0.11.0", "transformers": "4.57.1"}
+OLDEST = {"accelerate": "1.10.1", "lightning": "2.5.1", "torchdata": "0.11.0", "transformers": "5.25.0"}
 
 
 @functools.cache
 def check_version(package: str) -> None:
-    """Warns once in a process. Lightning has several names."""
+    """Lightning has several names."""
     version = getattr(sys.modules.get(package), "__version__", None)
     oldest = OLDEST.get("lightning" if "lightning" in package else package)
     if version and oldest and TorchVersion(version) < oldest:
-        callers.warn(f"gpusample: {package} {version} may shard or resume wrongly, unnoticed. Use {oldest} or later")
+        raise RuntimeError(f"with {package} {version}, gpusample could shard or resume wrongly: use {oldest} or later")
 
 
 def model_parallel_size(state: dict[str, Any]) -> int:
     """How many neighbouring ranks read the same rows, by the attributes of Accelerate's state."""
-    older = getattr(state.get("torch_tp_plugin"), "torch_device_mesh", None)
-    mesh = state.get("ds_device_mesh") or state.get("device_mesh") or older
+    mesh = state.get("ds_device_mesh") or state.get("device_mesh")
     sizes = dict(zip(mesh.mesh_dim_names, mesh.shape, strict=True)) if mesh else {}
     return sizes.get("tp", 1) * sizes.get("cp", 1)
 

@@ -1,9 +1,7 @@
 """The Hugging Face Trainer, and the trainers built on it, on a gpusample loader."""
 
-import contextlib
 import math
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -137,18 +135,6 @@ class GpusampleState(transformers.TrainerCallback, ExportableState):
             )
 
 
-@contextlib.contextmanager
-def _resuming_through(trainer: Any) -> Iterator[None]:
-    """Before 5.25, the Trainer calls `skip_first_batches` where it now calls `get_resumed_dataloader`."""
-    module, stock = transformers.trainer, transformers.trainer.skip_first_batches
-    if not hasattr(transformers.Trainer, "get_resumed_dataloader"):
-        module.skip_first_batches = trainer.get_resumed_dataloader
-    try:
-        yield
-    finally:
-        module.skip_first_batches = stock
-
-
 class TrainerMixin(PackingMixin):
     """Makes a subclass of the Hugging Face `Trainer`, such as TRL's `SFTTrainer`, resume exactly and at once.
 
@@ -188,8 +174,7 @@ class TrainerMixin(PackingMixin):
         path = Path(folder or "", transformers.trainer.TRAINER_STATE_NAME)
         self._checkpoint = transformers.TrainerState.load_from_json(path) if folder and path.exists() else None
         try:
-            with _resuming_through(self):
-                return super()._inner_training_loop(*args, **kwargs)  # type: ignore[misc]
+            return super()._inner_training_loop(*args, **kwargs)  # type: ignore[misc]
         finally:
             self._gpusample.pause(False)
 

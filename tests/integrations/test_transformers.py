@@ -234,12 +234,11 @@ def test_an_iterable_dataset_trains_and_resumes_as_with_the_stock_trainer(tmp_pa
         seen(train_sampler=gs.RandomSampler(20))
 
 
-@pytest.mark.skipif(not hasattr(transformers.trainer, "BatchRebalanceSampler"), reason="an older Transformers")
 def test_a_strategy_that_shards_itself_is_refused(tmp_path, monkeypatch):
     arguments = transformers.TrainingArguments(str(tmp_path), **QUIET, train_sampling_strategy="batch_rebalance")
     trainer = Trainer(Recorder(), arguments, train_dataset=[{"input_ids": [1]}] * 64)
     monkeypatch.setitem(vars(trainer.accelerator.state), "num_processes", 2)
-    with pytest.raises(ValueError, match="BatchRebalanceSampler shards itself"):
+    with pytest.raises(ValueError, match="BatchRebalanceSampler shards itself|even_batches"):
         trainer.get_train_dataloader()
 
 

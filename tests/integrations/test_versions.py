@@ -1,7 +1,6 @@
 """What each trainer's oldest supported version, and anything older, gets."""
 
 import re
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -40,25 +39,19 @@ def with_transformers(transformers):
 
 
 @pytest.mark.parametrize("package", trainers.OLDEST)
-def test_a_version_below_the_oldest_warns_once(package, monkeypatch, tmp_path):
+def test_a_version_below_the_oldest_is_refused(package, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     use = globals()[f"with_{package}"]
     use(module := pytest.importorskip(package))
     monkeypatch.setattr(pytest.importorskip(package), "__version__", "0.9.0")
     trainers.check_version.cache_clear()
-    with pytest.warns(UserWarning, match=f"{package} 0.9.0.*Use {trainers.OLDEST[package]}"):
+    with pytest.raises(RuntimeError, match=f"{package} 0.9.0.*use {trainers.OLDEST[package]}"):
         use(module)
-    use(module)
 
 
 def test_the_release_check_installs_the_oldest_versions():
     (line,) = re.findall(r"OLDEST_TRAINERS := (.*)", (ROOT / "Makefile").read_text())
     assert dict(pin.split("==") for pin in line.split()) == trainers.OLDEST
-
-
-def test_the_tensor_parallel_mesh_of_an_older_accelerate_is_found():
-    mesh = SimpleNamespace(mesh_dim_names=("tp",), shape=(4,))
-    assert trainers.model_parallel_size({"torch_tp_plugin": SimpleNamespace(torch_device_mesh=mesh)}) == 4
 
 
 def test_accelerates_own_prepare_warns_that_it_passes_over_a_tensor_loader():
