@@ -3,12 +3,12 @@
 import gc
 import itertools
 import sys
-from typing import Any, cast
+from typing import Any
 
 from ..basics import callers
 from ..basics.distributed import has_process_group
 from ..reading.cursor import Cursor
-from ..reading.progress import Observer, Track
+from ..reading.progress import Track
 from ..reading.schedule import Schedule, schedule_of
 from . import lanes, trainers
 from .ranks import Comparison
@@ -57,7 +57,7 @@ def _may_be_cycled(cursor: Cursor) -> bool:
     return any("cycle" in code.co_names for code in ([*codes, cursor.made_at[1]] if cursor.made_at else codes))
 
 
-class Watch(Observer):
+class Watch:
     """Watches one sampler."""
 
     integrated = False  # whether an integration looks after it under the trainer that is running
@@ -78,6 +78,7 @@ class Watch(Observer):
             callers.warn(message)
 
     def beginning(self, schedule: Schedule, before: Track, cursor: Cursor) -> bool:
+        """An iteration is about to begin. The result says whether to call `going_on`."""
         order, old = cursor.shard.order, before.cursor
         if order.numbered and order.gives_batches() and (cursor.batching or trainers.batches_it()):
             self.warn(_BATCHED_AGAIN)
@@ -103,6 +104,7 @@ class Watch(Observer):
         return compared or self._repeats > 1 or self._cycle_unknown
 
     def going_on(self, cursor: Cursor) -> None:
+        """Its loop has asked for a second batch, or has been told that there is none."""
         replayed = self._cycle_unknown and (cursor.shard.order.random or cursor.origin.position)
         if replayed and any(isinstance(holder, itertools.cycle) for holder in gc.get_referrers(cursor.iterator())):
             raise RuntimeError(_CYCLED)
@@ -111,12 +113,14 @@ class Watch(Observer):
         self.comparison.going_on()
 
     def dropped(self, cursor: Cursor) -> None:
+        """It was let go of after one batch, while no other iteration was running."""
         place, count = self._glimpses
         count = count + 1 if place == (here := (cursor.origin, cursor.shard.seed)) else 1
         self._glimpses = here, count
         self.warn(_ONE_BATCH if count > 2 else None)
 
     def overtaken(self, cursor: Cursor, by: Cursor) -> None:
+        """The state followed it, and another iteration has moved since."""
         if cursor.saved:
             raise RuntimeError(_SIDE_BY_SIDE.format("and the state that was just taken describes the other one"))
         if cursor.origin == by.origin and cursor.batches == by.batches > 1 and cursor.shard.order.random:
@@ -134,4 +138,4 @@ class Watch(Observer):
 
 
 def watch_of(source: Any) -> Watch:
-    return cast(Watch, (source if isinstance(source, Schedule) else schedule_of(source)).progress.observer)
+    return (source if isinstance(source, Schedule) else schedule_of(source)).progress.observer

@@ -2,37 +2,33 @@
 
 import weakref
 from collections.abc import Callable, Iterator, Sized
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any
 
 import torch
 
 from ..reading.reader import Reader
 
-Batch = TypeVar("Batch", covariant=True)
 
-
-class Supply(Protocol[Batch]):
+class Supply(Iterator[Any]):
     """Loads a reader's batches, from the first that is not yet delivered. It must not refer to the reader."""
 
-    @property
-    def usable(self) -> bool:
-        """Whether it can go on."""
-
-    def __next__(self) -> Batch: ...
+    usable: Any = True  # whether it can go on. If it cannot, a new one loads the same batch again
 
     def recover(self, error: BaseException) -> bool:
         """Call after an error. True if that was the batch's own, so that the next call gives the next batch."""
+        self.usable = False
+        return False
 
     def close(self) -> None:
-        """Stop its workers now. A traceback may keep it alive, and the collector takes seconds to stop them."""
+        """Stop any workers now. A traceback may keep it alive, and the collector takes seconds to stop them."""
 
 
-class Delivery(Iterator[Batch], Generic[Batch]):
+class Delivery(Iterator[Any]):
     """Counts batches as it delivers them. It is no generator, which would end at the first error."""
 
-    _supply: Supply[Batch] | None = None
+    _supply: Supply | None = None
 
-    def __init__(self, source: Any, supply: Callable[[Reader], Supply[Batch]], loader: Sized) -> None:
+    def __init__(self, source: Any, supply: Callable[[Reader], Supply], loader: Sized) -> None:
         self._reader, self._open, self._loader = Reader(source, loader), supply, loader
         self._reader.iterator = weakref.ref(self)
 
@@ -49,7 +45,7 @@ class Delivery(Iterator[Batch], Generic[Batch]):
 
     __del__ = _close
 
-    def __next__(self) -> Batch:
+    def __next__(self) -> Any:
         if torch.compiler.is_dynamo_compiling():  # as `tracers.uncompiled`, which would cost every batch a call
             return torch.compiler.disable(Delivery.__next__)(self)
         reader, supply = self._reader, None

@@ -18,7 +18,7 @@ from ..samplers.attributes import Fixed, Setting, argument
 from ..samplers.base import SharesState
 from ..samplers.batch import BatchSampler
 from .arguments import SamplerArguments, check_size, choose_sampler
-from .delivery import Delivery
+from .delivery import Delivery, Supply
 from .rows import Rows
 
 
@@ -31,17 +31,8 @@ def _unpacked(arguments: tuple[Any, ...]) -> Any:
     return only.tensors
 
 
-class _Gathered(itertools.starmap):
-    """A `Supply`. After any error, such as a full GPU, a new one gathers the same batch again."""
-
-    usable = True
-
-    def recover(self, error: BaseException) -> bool:
-        self.usable = False
-        return False
-
-    def close(self) -> None:
-        pass
+class _Gathered(itertools.starmap, Supply):
+    """The batches of `Rows.gather`."""
 
 
 def _of_batches(name: str) -> Setting:

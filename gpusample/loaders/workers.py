@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from .delivery import Supply
+
 
 class IndexFeed:
     """Stands for the sampler in torch's iterator. Reading ahead here moves no state."""
@@ -30,8 +32,8 @@ def _watched(indices: Iterator[Any], failures: list[bool]) -> Iterator[Any]:
         raise
 
 
-class TorchSupply:
-    """A `Supply`. Persistent workers serve the newest, and an older one is replaced when its loop next moves."""
+class TorchSupply(Supply):
+    """Persistent workers serve the newest, and an older one is replaced when its loop next moves."""
 
     def __init__(self, loader: torch.utils.data.DataLoader[Any], feed: IndexFeed, indices: Iterator[Any]) -> None:
         self._loader, self._feed, self._taken = loader, feed, 0

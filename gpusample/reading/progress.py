@@ -66,27 +66,10 @@ class Track:
         return None if self.cursor else self.plan.loaded
 
 
-class Observer:
-    """Is told what happens, so that it may warn or raise. This one is silent."""
-
-    def beginning(self, schedule: Any, before: Track, cursor: Cursor) -> bool:
-        """An iteration is about to begin. The result says whether to call `going_on`."""
-        return False
-
-    def going_on(self, cursor: Cursor) -> None:
-        """Its loop has asked for a second batch, or has been told that there is none."""
-
-    def dropped(self, cursor: Cursor) -> None:
-        """It was let go of after one batch, while no other iteration was running."""
-
-    def overtaken(self, cursor: Cursor, by: Cursor) -> None:
-        """The state followed it, and another iteration has moved since."""
-
-
 class Progress:
     """The state follows the iteration that moved last. One that was only a look leaves no trace."""
 
-    observer = Observer()
+    observer: Any  # the sampler's `diagnostics.loops.Watch`, which is told what happens so that it may warn or raise
 
     # An integration pauses a sampler between its trainer's fetches. Meanwhile every new iteration is a look, and
     # `set_epoch` only leaves its number in `unheeded`, since the trainer's count of epochs may not be the sampler's.

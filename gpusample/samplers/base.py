@@ -82,7 +82,27 @@ def _flag(name: str, doc: str) -> Setting:
     )
 
 
-class Resumable(Iterated):
+class Stateful(Scheduled):
+    """A sampler, a batch sampler or a loader."""
+
+    def state_dict(self) -> State:
+        """Save the place after the last item that was delivered, whatever has been prepared beyond it.
+
+        Returns:
+            Five plain values, equal on all ranks, that resume on any device, batch size and number of ranks.
+        """
+        return self._schedule.state_dict()
+
+    def load_state_dict(self, state_dict: State) -> None:
+        """Adopt a state's seed, epoch and position. A loop that is running goes on from there.
+
+        Args:
+            state_dict: What `state_dict` returned. One of another sequence is refused, and changes nothing.
+        """
+        self._schedule.load_state_dict(state_dict)
+
+
+class Resumable(Stateful, Iterated):
     """A sampler with a state."""
 
     seed = Setting(lambda self: self._schedule.seed, lambda self, seed: self._schedule.set_seed(seed), "The seed.")
@@ -95,22 +115,6 @@ class Resumable(Iterated):
         twin = object.__new__(type(self))
         vars(twin).update(vars(self), _schedule=copy.copy(self._schedule))
         return twin
-
-    def state_dict(self) -> State:
-        """Save the place that has been reached.
-
-        Returns:
-            Five plain values, equal on all ranks, that resume on any device and any number of ranks.
-        """
-        return self._schedule.state_dict()
-
-    def load_state_dict(self, state_dict: State) -> None:
-        """Adopt a state's seed, epoch and position. A loop that is running goes on from there.
-
-        Args:
-            state_dict: What `state_dict` returned. One of another sequence is refused, and changes nothing.
-        """
-        self._schedule.load_state_dict(state_dict)
 
     def skip(self, samples: int) -> None:
         """Move on from the place that `state_dict` gives, through any epochs. A running loop goes on from there.
@@ -267,7 +271,7 @@ class Sampler(Resumable, torch.utils.data.DistributedSampler[int]):
         return dispatch.fill(shard.job, memory.empty((count,), torch.int64, landing), target, start)
 
 
-class SharesState(Scheduled):
+class SharesState(Stateful):
     """A batch sampler or a loader. Its epoch and state are those of the sampler that it reads."""
 
     _source: Any  # that sampler, or a batch sampler of it
@@ -290,19 +294,9 @@ class SharesState(Scheduled):
             holder.set_epoch(epoch)
 
     def state_dict(self) -> State:
-        """Save the place after the last batch that was delivered, whatever has been prepared beyond it.
-
-        Returns:
-            Five plain values, equal on all ranks, that resume with any batch size and any number of ranks.
-        """
         return self._holder().state_dict()
 
     def load_state_dict(self, state_dict: State) -> None:
-        """Adopt a state's seed, epoch and position. A loop that is running goes on from there.
-
-        Args:
-            state_dict: What `state_dict` returned. One of another sequence is refused, and changes nothing.
-        """
         self._holder().load_state_dict(state_dict)
 
     def skip(self, batches: int) -> None:
