@@ -82,13 +82,6 @@ def _print(fill: Callable[[np.ndarray, int], None], count: int, bar: tqdm) -> No
     sys.stdout.flush()
 
 
-def _neighbours(template: str, rank: int) -> list[Path]:
-    """The files of the other ranks that a launcher started on this machine."""
-    first = rank - _from_environment("LOCAL_RANK", 0)
-    others = range(first, first + _from_environment("LOCAL_WORLD_SIZE", 1))
-    return [Path(template.replace("{rank}", str(other))).resolve() for other in others if other != rank]
-
-
 def run(arguments: argparse.Namespace) -> int:
     rank, world, launched = _ranks(arguments)
     printing, path = arguments.output == "-", Path(arguments.output.replace("{rank}", str(rank))).resolve()
@@ -124,5 +117,5 @@ def run(arguments: argparse.Namespace) -> int:
             stray.unlink()
         else:
             say(f"ignoring {stray}, which other arguments left; --force deletes it")
-    file.write(progress, arguments.force, _neighbours(arguments.output, rank) if launched else [])
+    file.write(progress, arguments.force)
     return 0

@@ -1,6 +1,5 @@
 """A .npy file that is written in blocks, survives interruption, and gets its name only when it is complete."""
 
-import contextlib
 import errno
 import glob
 import hashlib
@@ -27,18 +26,6 @@ def refuse_target(path: Path, may_exist: bool) -> None:
         raise ValueError(f"{path} is not a regular file; -o - writes to standard output")
     if path.exists() and not may_exist:
         raise ValueError(f"{path} exists; pass --force to replace it")
-
-
-def _partials(path: Path) -> list[Path]:
-    return sorted(path.parent.glob(f"{glob.escape(path.name)}.{'[0-9a-f]' * 16}.partial"))
-
-
-def _written(path: Path) -> int:
-    """The bytes that another process has written toward `path`."""
-    for candidate in [*_partials(path), path]:
-        with contextlib.suppress(FileNotFoundError):
-            return candidate.stat().st_size
-    return 0
 
 
 def _lock(file: BinaryIO) -> None:
@@ -71,7 +58,8 @@ class IndexFile:
         return len(self._header) + index * self.dtype.itemsize
 
     def strays(self) -> list[Path]:
-        return [path for path in _partials(self.path) if path != self.partial]
+        partials = self.path.parent.glob(f"{glob.escape(self.path.name)}.{'[0-9a-f]' * 16}.partial")
+        return sorted(path for path in partials if path != self.partial)
 
     def _good(self, file: BinaryIO, trust_synced: bool) -> int:
         """How many leading indices are right. A crash can damage only what came after the last sync."""
@@ -92,13 +80,6 @@ class IndexFile:
         """Whether the final file holds exactly these indices already."""
         with self.path.open("rb") as file:
             return self.path.stat().st_size == self._offset(self.count) and self._good(file, False) == self.count
-
-    def _refuse_full_disk(self, neighbours: list[Path]) -> None:
-        free, size = shutil.disk_usage(self.path.parent).free, self._offset(self.count)
-        needed = size - (self.partial.stat().st_size if self.partial.exists() else 0)
-        needed += sum(max(0, size - _written(path)) for path in neighbours if path.parent == self.path.parent)
-        if needed > free:
-            raise ValueError(f"{self.path.parent} has {free:,} bytes free, and {needed:,} more are needed")
 
     def _append(self, file: BinaryIO, block: np.ndarray, end: int) -> None:
         file.write(block.data)
@@ -136,9 +117,11 @@ class IndexFile:
                 return
         self.partial.replace(self.path)
 
-    def write(self, progress: Callable[[int], tqdm], replace: bool, neighbours: list[Path]) -> None:
-        """Write what is missing. `neighbours` are files of the same size that other processes are writing."""
-        self._refuse_full_disk(neighbours)
+    def write(self, progress: Callable[[int], tqdm], replace: bool) -> None:
+        """Write what is missing."""
+        needed = self._offset(self.count) - (self.partial.stat().st_size if self.partial.exists() else 0)
+        if needed > (free := shutil.disk_usage(self.path.parent).free):
+            raise ValueError(f"{self.path.parent} has {free:,} bytes free, and {needed:,} more are needed")
         try:
             with self.partial.open("a+b") as file:
                 _lock(file)
