@@ -7,7 +7,7 @@ from llvmlite.binding import get_host_cpu_features
 from numba import uint32, uint64
 
 from ..spec import MASK64, Counter, Network, Slice, Span
-from ._jit import NO_BUFFER, Buffer, after, buffer, get, helper, kernel, load, put, store
+from ._jit import NO_BUFFER, Buffer, buffer, helper, kernel, load, store
 from ._vectors import Vector, any_of, arange, minimum, mulhi, narrow, read, where, widen, write
 from .bits import divide, locate, round_hash, word
 from .small import SMALL, write_small
@@ -19,7 +19,6 @@ from .small import SMALL, write_small
 BLOCK_WIDTH = 128 if get_host_cpu_features().get("avx512f") else 64
 WIDTH = 32
 MOST_MOVES = 2**16  # a larger table of first moves would leave the cache
-PASSES_TILE = 512  # a multiple of BLOCK_WIDTH
 
 Shape = tuple[Vector, int, Vector, Vector, Vector]  # a Network, or its fields with a value for each element
 
@@ -160,45 +159,8 @@ def _strided_kernel(out: Buffer, positions: Buffer, span: Span, cut: Slice, inne
 
 
 @kernel
-def _passes_kernel(out: Buffer, scratch: Buffer, span: Span, net: Network) -> None:
-    """Consecutive places of short epochs, each the start of one pass.
-
-    A small network's rectangle is well above its size, and most of a vector would wait while a few elements walk on.
-    So those that land outside are put aside, and fill the vectors of a later turn.
-    """
-    room = scratch[1] // uint64(3)
-    tweaks, places, offsets = after(scratch, room), after(scratch, uint64(2) * room), arange(8)
-    epoch, position = span.epoch + span.start // span.length, span.start % span.length
-    begun = waiting = uint64(0)
-    while begun < out[1] or waiting:
-        while begun < out[1] and waiting < PASSES_TILE:
-            count = min(out[1] - begun, span.length - position, uint64(PASSES_TILE) - waiting)
-            tweak = (offsets & 0) + word(net.key, epoch)
-            for i in range(uint64(0), count, uint64(8)):
-                write(scratch[0] + (waiting + i) * uint64(8), position + i + offsets)
-                write(tweaks[0] + (waiting + i) * uint64(8), tweak)
-                write(places[0] + (waiting + i) * uint64(8), begun + i + offsets)
-            begun, waiting, position = begun + count, waiting + count, position + count
-            if position == span.length:
-                epoch, position = epoch + uint64(1), uint64(0)
-        for i in range(uint64(0), waiting * uint64(8), uint64(8 * BLOCK_WIDTH)):  # spare elements hold anything
-            low, high = _split(read(scratch[0] + i, arange(BLOCK_WIDTH)), net.low_bits)
-            low, high = _forwards(low, high, net, read(tweaks[0] + i, arange(BLOCK_WIDTH)))
-            write(scratch[0] + i, (widen(high) << net.low_bits) | widen(low))
-        count, waiting = waiting, uint64(0)
-        for i in range(count):
-            x, place = get(scratch, i), get(places, i)
-            put(out, place, x)
-            if x >= net.size:
-                put(scratch, waiting, x)
-                put(tweaks, waiting, get(tweaks, i))
-                put(places, waiting, place)
-                waiting += uint64(1)
-
-
-@kernel
 def _blocks_kernel(out: Buffer, span: Span, net: Network) -> None:
-    """The same for longer epochs whose network seldom walks."""
+    """Consecutive places of short epochs, each the start of one pass."""
     done = uint64(0)
     while done < out[1]:
         epochs, position = divmod(span.start + done, span.length)
@@ -212,14 +174,12 @@ def strided(
     out: torch.Tensor, span: Span, cut: Slice, inner: Network, outer: Network, positions: torch.Tensor | None = None
 ) -> None:
     """The strided-slice shuffle that `Slice` describes, at each place of the span."""
+    passes = positions is None and span.step == 1 and not inner.size and cut == (outer.size, 1, 0, 1, 0)
     spare_cells = (outer.rows << outer.low_bits) - outer.size
-    if positions is not None or span.step != 1 or inner.size or cut != (outer.size, 1, 0, 1, 0):
-        _strided_kernel(buffer(out), buffer(positions), span, cut, inner, outer)
-    elif outer.size <= min(SMALL, 8 * span.length - 256):  # an epoch repays a table of all cells
+    if passes and outer.size <= min(SMALL, 8 * span.length - 256):  # an epoch repays a table of all cells
         epochs, start = divmod(span.start, span.length)
         write_small(buffer(out), outer, span.epoch + epochs & MASK64, start, 1, span.length)
-    elif span.length >= 4 * BLOCK_WIDTH and spare_cells * 4 * BLOCK_WIDTH < outer.size:
+    elif passes and span.length >= 4 * BLOCK_WIDTH and spare_cells * BLOCK_WIDTH < outer.size:  # it seldom walks
         _blocks_kernel(buffer(out), span, outer)
     else:
-        scratch = torch.empty(3 * (PASSES_TILE + 8), dtype=torch.int64, device="cpu")
-        _passes_kernel(buffer(out), buffer(scratch), span, outer)
+        _strided_kernel(buffer(out), buffer(positions), span, cut, inner, outer)
