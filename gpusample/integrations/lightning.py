@@ -13,7 +13,7 @@ from ..diagnostics.loops import watch_of
 from ..reading.cursor import Cursor, batching_of
 from ..reading.plan import Plan
 from ..reading.schedule import Schedule, schedule_of
-from ..reading.state import KEYS, OtherSequence, State, fields
+from ..reading.state import KEYS, OtherSequence, State
 from ..samplers.base import SharesState
 from ._shared import PlacedLoader, adopt_ranks, as_ours, end_epoch, go_on, is_stateful, refuse_growth, schedule_in
 
@@ -57,8 +57,7 @@ class _TrainingLoader(NamedTuple):
 
     def succeed(self, old: "_TrainingLoader") -> None:
         """Go on as a resume from the old sampler's state would, unless the user has loaded or reweighted this one."""
-        steered = self.schedule.loaded or "reweights" in fields(self.schedule.order.past(0))
-        if not steered and (state := old.state()):
+        if not (self.schedule.loaded or self.schedule.order.reweights) and (state := old.state()):
             with contextlib.suppress(ValueError):  # a new mixture may lack a source that the old one was reweighted to
                 return self.resume(state, reloaded=True)
         epoch, position = old.schedule.progress.now().point

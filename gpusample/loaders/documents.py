@@ -18,24 +18,23 @@ class Document:
 
     def __init__(self, documents: Any, number: int) -> None:
         self.name, given = f"documents[{number}]", documents[number]
-        self.is_row = hasattr(given, "keys")
-        self._row = {name: given[name] for name in list(given.keys())} if self.is_row else None
-        self.tokens = given if self._row is None else self._field("input_ids")
+        self.row = {name: given[name] for name in list(given.keys())} if hasattr(given, "keys") else None
+        self.tokens = given if self.row is None else self._field("input_ids")
         if self.tokens is None or isinstance(self.tokens, Number):
             raise TypeError(f"{self.name} must be one document's tokens, and is {given!r:.60}")
 
     def _has(self, field: str) -> bool:
-        return self._row is not None and self._row.get(field) is not None  # joined tables fill a column with None
+        return self.row is not None and self.row.get(field) is not None  # joined tables fill a column with None
 
     def _field(self, field: str) -> Any:
-        if self._row is None or not self._has(field):
-            fields = "only tokens" if self._row is None else [name for name in self._row if self._has(name)]
+        if self.row is None or not self._has(field):
+            fields = "only tokens" if self.row is None else [name for name in self.row if self._has(name)]
             raise ValueError(f"{self.name} has no {field!r}, which is to be packed. It has {fields}")
-        return self._row[field]
+        return self.row[field]
 
     def values(self, field: str, start: int, stop: int, integers: bool = True) -> np.ndarray:
         """A part of a field that has a value for each token."""
-        name = self.name if self._row is None else f"{self.name}[{field!r}]"
+        name = self.name if self.row is None else f"{self.name}[{field!r}]"
         whole = self.tokens if field == "input_ids" else self._field(field)
         if whole is not self.tokens and (isinstance(whole, Number) or len(whole) != len(self.tokens)):
             got = repr(whole) if isinstance(whole, Number) else f"{len(whole)} values"
@@ -97,5 +96,5 @@ def measured(documents: Any) -> tuple[np.ndarray, bool]:
     lengths, has_rows = np.empty(len(documents), np.int64), False
     for number in range(len(documents)):
         document = Document(documents, number)
-        lengths[number], has_rows = len(document.tokens), has_rows or document.is_row
+        lengths[number], has_rows = len(document.tokens), has_rows or document.row is not None
     return lengths, has_rows

@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import attrgetter
 from typing import Any, Literal
 
@@ -18,6 +18,7 @@ from .lanes import Lanes
 
 Kernels = Any  # the module gpusample_kernels.cpu, or its twin gpusample_kernels.gpu
 Yields = Literal["indices", "batches", "sequences", "items"]
+Positions = torch.Tensor | None  # if given, the places to read instead of those of a span
 Fields = dict[str, str]  # the parts of a description, by name
 PAST_FIELDS = ("stages", "sources", "reweights")  # the fields of `Order.past`, which ranks need not compare
 
@@ -59,6 +60,7 @@ class Order(ABC):
     lanes: Lanes | None = None  # if it keeps its reads local to ranks and workers
     joined = False  # whether the lanes go on through the epochs, instead of starting again with each
     parts: tuple["Order", ...] = ()  # the orders that it reads
+    reweights: Sequence[Any] = ()  # the changes of weights that were made during the run
     _table: Table | None = None
 
     @abstractmethod
@@ -151,9 +153,7 @@ class KernelOrder(Order):
     """An order whose kernel takes either a span or any positions."""
 
     @abstractmethod
-    def fill(
-        self, kernels: Kernels, out: torch.Tensor, seed: int, span: Span, positions: torch.Tensor | None = None
-    ) -> None: ...
+    def fill(self, kernels: Kernels, out: torch.Tensor, seed: int, span: Span, positions: Positions = None) -> None: ...
 
     def at(self, kernels: Kernels, positions: torch.Tensor, seed: int, epoch: int) -> torch.Tensor:
         out = torch.empty_like(positions)

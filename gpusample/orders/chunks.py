@@ -11,7 +11,7 @@ from gpusample_kernels.spec import MASK64, Line, Span
 from ..basics import seeds
 from ..basics.tracers import refuse_reading
 from ..devices.tables import Table
-from .base import Kernels, Order, digest, positions_of, ragged
+from .base import Kernels, Order, Positions, digest, positions_of, ragged
 from .lanes import Lanes
 from .permutation import network
 
@@ -38,9 +38,7 @@ class Windows(NamedTuple):
         words = np.concatenate([windows.ravel(), chunks.ravel(), np.minimum(low, line.chunks - line.most)])
         return cls(Table(torch.from_numpy(words)), line)
 
-    def fill(
-        self, kernels: Kernels, out: torch.Tensor, lanes: int, key: int, span: Span, positions: torch.Tensor | None
-    ) -> None:
+    def fill(self, kernels: Kernels, out: torch.Tensor, lanes: int, key: int, span: Span, positions: Positions) -> None:
         kernels.windows(out, self.table.on(out.device), self.line, lanes, key, span, positions)
 
 

@@ -19,7 +19,7 @@ class Derived(Order):
         self.source, self._note, self.parts, self.lanes = source, note, (source, *others), source.lanes
         self.length, self.bound, self.dataset_size = source.length, source.bound, source.dataset_size
         self.numbered, self.yields, self.decoded_at_once = source.numbered, source.yields, source.decoded_at_once
-        self.sequence_length = source.sequence_length
+        self.sequence_length, self.reweights = source.sequence_length, source.reweights
         self.has_kernels = any(part.has_kernels for part in self.parts)
         self.threadsafe = all(part.threadsafe for part in self.parts)
         self.random = any(part.random for part in self.parts)
@@ -30,6 +30,16 @@ class Derived(Order):
 
     def length_before(self, saved: Fields) -> int | None:
         return self.source.length_before(saved)
+
+    def _start(self, epoch: int, position: int = 0) -> tuple[int, int]:
+        """The same place in the source's epochs."""
+        return epoch, position
+
+    def decode(self, numbers: np.ndarray, seed: int, epoch: int, lookup: Lookup) -> Iterable[Any]:
+        return self.source.decode(numbers, seed, self._start(epoch)[0], lookup)
+
+    def description_at(self, seed: int, epoch: int, position: int) -> str:
+        return self.source.description_at(seed, *self._start(epoch, position)) + self._note
 
 
 class Recut(Derived):
@@ -53,12 +63,6 @@ class Recut(Derived):
 
     def hold(self, seed: int, epoch: int) -> None:
         self.source.hold(seed, self._start(epoch)[0])
-
-    def decode(self, numbers: np.ndarray, seed: int, epoch: int, lookup: Lookup) -> Iterable[Any]:
-        return self.source.decode(numbers, seed, self._start(epoch)[0], lookup)
-
-    def description_at(self, seed: int, epoch: int, position: int) -> str:
-        return self.source.description_at(seed, *self._start(epoch, position)) + self._note
 
     def past(self, drawn: int) -> str:
         return self.source.past(drawn)
@@ -108,12 +112,6 @@ class Rearranged(Derived):
         picked = torch.empty(len(out), dtype=torch.int64, device=out.device)
         self.picker.fill(kernels, picked, seed, span)
         out.copy_(self.source.at(kernels, picked, seed, span.epoch))
-
-    def decode(self, numbers: np.ndarray, seed: int, epoch: int, lookup: Lookup) -> Iterable[Any]:
-        return self.source.decode(numbers, seed, epoch, lookup)
-
-    def description_at(self, seed: int, epoch: int, position: int) -> str:
-        return self.source.description_at(seed, epoch, position) + self._note
 
     def restored(self, saved: Fields, drawn: int, lookup: Lookup) -> Order:
         source = self.source if self._note else self.source.restored(saved, drawn, lookup)

@@ -7,7 +7,7 @@ from gpusample_kernels.spec import MASK64, Span
 
 from ..basics import seeds
 from ..devices.tables import Table
-from .base import Batches, KernelOrder, Kernels, Lookup, Order, digest, ragged
+from .base import Batches, KernelOrder, Kernels, Lookup, Order, Positions, digest, ragged
 from .buckets import Buckets
 from .chunks import Windows
 from .permutation import SliceOrder
@@ -23,9 +23,7 @@ class BucketShuffle(KernelOrder):
         self._windows = Windows.of(edges, edges[:1], edges[:1])
         self._table = self._windows.table
 
-    def fill(
-        self, kernels: Kernels, out: torch.Tensor, seed: int, span: Span, positions: torch.Tensor | None = None
-    ) -> None:
+    def fill(self, kernels: Kernels, out: torch.Tensor, seed: int, span: Span, positions: Positions = None) -> None:
         self._windows.fill(kernels, out, 1, seeds.key(b"bucket", seed), span, positions)
 
 

@@ -8,7 +8,7 @@ from gpusample_kernels import spec
 from gpusample_kernels.spec import IDENTITY, MASK64, Network, Slice, Span
 
 from ..basics import seeds
-from .base import KernelOrder, Kernels
+from .base import KernelOrder, Kernels, Positions
 
 
 @functools.lru_cache(256)  # a loop asks for the same one at each block, or each counter
@@ -43,9 +43,7 @@ class SliceOrder(KernelOrder):
         self._outer, self._inner = outer, inner
         self._cut = Slice(size, -(-length // max(size, 1)), start, step, modulus)
 
-    def fill(
-        self, kernels: Kernels, out: torch.Tensor, seed: int, span: Span, positions: torch.Tensor | None = None
-    ) -> None:
+    def fill(self, kernels: Kernels, out: torch.Tensor, seed: int, span: Span, positions: Positions = None) -> None:
         size, passes, start, step, modulus = self._cut
         outer = network(self._outer, seed) if self._outer else IDENTITY
         plain = self._outer and not self._inner and not modulus and positions is None

@@ -14,7 +14,7 @@ from ..basics.checks import InvalidInput
 from ..basics.tracers import refuse_capture, refuse_reading
 from ..devices.errors import Unusable
 from ..devices.tables import Table
-from .base import KernelOrder, Kernels, Order, digest
+from .base import KernelOrder, Kernels, Order, Positions, digest
 from .weights import summarise, whole_numbers
 
 
@@ -42,9 +42,7 @@ class AliasOrder(KernelOrder):
         self.description = f"alias size={self.bound} num_samples={self.length} weights={summary.digest:016x}"
         self._table = Table(_unchanged(*kernels.alias_table(weights)))
 
-    def fill(
-        self, kernels: Kernels, out: torch.Tensor, seed: int, span: Span, positions: torch.Tensor | None = None
-    ) -> None:
+    def fill(self, kernels: Kernels, out: torch.Tensor, seed: int, span: Span, positions: Positions = None) -> None:
         kernels.alias_draws(out, self._table.on(out.device), seeds.key(b"alias", seed), span, positions)
 
 
@@ -66,9 +64,7 @@ class RangeOrder(KernelOrder):
         self.length = self.bound if length is None else length
         self.description = f"ranges size={self.bound} num_samples={self.length} weights={digest(words)}"
 
-    def fill(
-        self, kernels: Kernels, out: torch.Tensor, seed: int, span: Span, positions: torch.Tensor | None = None
-    ) -> None:
+    def fill(self, kernels: Kernels, out: torch.Tensor, seed: int, span: Span, positions: Positions = None) -> None:
         kernels.range_draws(out, self._table.on(out.device), seeds.key(b"ranges", seed), span, positions)
 
 

@@ -15,7 +15,7 @@ from gpusample_kernels.spec import STRETCH, Span
 from ...basics import checks, seeds
 from ...basics.tracers import refuse_reading
 from ...devices.tables import Table
-from ..base import Fields, KernelOrder, Kernels, Lookup, Order, digest, positions_of
+from ..base import Fields, KernelOrder, Kernels, Lookup, Order, Positions, digest, positions_of
 from ..lanes import Lanes
 from ..permutation import SliceOrder
 from ..weights import source_weights
@@ -45,6 +45,7 @@ class MixtureOrder(KernelOrder):
     """
 
     joined = True
+    reweights: list[Stage]
     _newest: _Tables | None = None
     _known: tuple[int, int, np.ndarray] | None = None  # a seed, a stage, and each source's count at its start
     takes_saved_length = False  # whether a state's num_samples holds, where another would change its past
@@ -210,9 +211,7 @@ class MixtureOrder(KernelOrder):
         counts[heap[half:, 0]] = reached[half:] + heap[half:, 1]
         return counts.astype(np.int64) * self._lane_count
 
-    def fill(
-        self, kernels: Kernels, out: torch.Tensor, seed: int, span: Span, positions: torch.Tensor | None = None
-    ) -> None:
+    def fill(self, kernels: Kernels, out: torch.Tensor, seed: int, span: Span, positions: Positions = None) -> None:
         if self._nested:
             refuse_reading(out)
         nested = max(1, len(self._nested))

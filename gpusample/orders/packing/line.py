@@ -8,7 +8,7 @@ import torch
 from gpusample_kernels.spec import Span
 
 from ...basics import seeds
-from ..base import KernelOrder, Kernels, Lookup, Order, positions_of, ragged
+from ..base import KernelOrder, Kernels, Lookup, Order, Positions, positions_of, ragged
 from ..permutation import SliceOrder, network
 from .base import BLOCK, Lengths, Sequences, Tally, refuse_changed
 
@@ -24,9 +24,7 @@ class _Slots(KernelOrder):
     def __init__(self, count: int) -> None:
         self.length = count
 
-    def fill(
-        self, kernels: Kernels, out: torch.Tensor, seed: int, span: Span, positions: torch.Tensor | None = None
-    ) -> None:
+    def fill(self, kernels: Kernels, out: torch.Tensor, seed: int, span: Span, positions: Positions = None) -> None:
         positions = positions_of(span, out) if positions is None else positions
         kernels.lookup(out, positions, network(self.length, seed), span.epoch, True)
 
