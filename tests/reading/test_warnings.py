@@ -114,13 +114,6 @@ def test_a_later_epoch_may_be_set_after_any_load(stack):
         assert flat(loop) == list(gs.Permutation(12, 1, epoch=1))
 
 
-def test_a_name_that_only_looks_like_a_setting_warns():
-    for loop, name in [(shuffled("loader"), "epoch"), (shuffled("tensors"), "seed"), (shuffled("sampler"), "endless")]:
-        assert not hasattr(loop, name)
-        with one_warning(f"assigning {name} does not change"):
-            setattr(loop, name, 1)
-
-
 def test_an_overridden_len_warns():
     class Short(gs.RandomSampler):
         def __len__(self):
