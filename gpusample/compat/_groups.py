@@ -1,12 +1,13 @@
 """VideoComposer's group samplers, which yield the records of list files rather than indices."""
 
 import bisect
+import functools
 import itertools
 import math
 import os
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,11 +22,13 @@ from ..orders.base import Lookup, NumberedOrder, Order
 from ..orders.weights import powers, whole_numbers
 from ..reading.ranks import Ranks
 from ..reading.schedule import Schedule
-from ..samplers.attributes import Setting
+from ..samplers.attributes import forwarded
 from ..samplers.base import Resumable
 from ._files import Lines, read_json
 
 CACHE_BYTES = 2**28  # of list files; the least recently used go first
+
+_positive = functools.partial(checks.integer, low=1)
 
 
 class _Groups(NamedTuple):
@@ -130,20 +133,6 @@ class _GroupOrder(NumberedOrder):
         return [self._batch(seed, number) for number in numbers.tolist()]
 
 
-def _setting(name: str, check: Callable[[str, Any], Any], doc: str) -> Setting:
-    return Setting(
-        lambda self: getattr(self._order, name), lambda self, value: setattr(self._order, name, check(name, value)), doc
-    )
-
-
-def _path(name: str, path: str | os.PathLike[str]) -> str:
-    return os.fspath(path)
-
-
-def _positive(name: str, value: int) -> int:
-    return checks.integer(name, value, 1)
-
-
 class GroupSampler(Resumable, torch.utils.data.Sampler[list[list[str]]]):
     """Endless batches of records, each split at every comma.
 
@@ -171,11 +160,11 @@ class GroupSampler(Resumable, torch.utils.data.Sampler[list[list[str]]]):
 
     _splits = -1
 
-    group_file = _setting("group_file", _path, "The file of groups.")
-    group_folder = _setting("group_folder", _path, "The folder of the list files.")
-    batch_size = _setting("batch_size", _positive, "The records in a batch.")
-    alpha = _setting("alpha", checks.real, "The power of the scales. A new one counts from the next update.")
-    update_interval = _setting("update_interval", _positive, "The batches between two readings of the files.")
+    group_file = forwarded("_order", "group_file", "The file of groups.", lambda _, path: os.fspath(path))
+    group_folder = forwarded("_order", "group_folder", "The folder of the list files.")
+    batch_size = forwarded("_order", "batch_size", "The records in a batch.", _positive)
+    alpha = forwarded("_order", "alpha", "The power of the scales. A new one counts from the next update.", checks.real)
+    update_interval = forwarded("_order", "update_interval", "The batches between readings of the files.", _positive)
 
     def __init__(
         self,

@@ -5,7 +5,7 @@ from ..basics.distributed import shared_seed
 from ..devices.choice import Device
 from ..reading.ranks import Ranks, Stride
 from ..samplers import batch
-from ..samplers.attributes import Setting, argument
+from ..samplers.attributes import argument, forwarded
 from ._groups import GroupSampler, ImgGroupSampler
 from ._slices import SliceSampler
 
@@ -33,7 +33,7 @@ class BatchSampler(batch.BatchSampler):
 
     dataset_size, shuffle = argument("dataset_size"), argument("shuffle")
     rank, num_replicas = argument("rank"), argument("num_replicas")
-    seed = Setting(lambda self: self.sampler.seed, lambda self, seed: setattr(self.sampler, "seed", seed), "The seed.")
+    seed = forwarded("sampler", "seed", "The seed.")
 
     def __init__(
         self,

@@ -14,7 +14,7 @@ from ..diagnostics.loops import watch_of
 from ..reading import steps
 from ..reading.cursor import Batching
 from ..reading.reader import Reader
-from ..samplers.attributes import Fixed, Setting, argument
+from ..samplers.attributes import Fixed, argument, forwarded
 from ..samplers.base import SharesState
 from ..samplers.batch import BatchSampler
 from .arguments import SamplerArguments, check_size, choose_sampler
@@ -33,14 +33,6 @@ def _unpacked(arguments: tuple[Any, ...]) -> Any:
 
 class _Gathered(itertools.starmap, Supply):
     """The batches of `Rows.gather`."""
-
-
-def _of_batches(name: str) -> Setting:
-    return Setting(
-        lambda self: getattr(self._source, name),
-        lambda self, value: setattr(self._source, name, value),
-        getattr(BatchSampler, name).__doc__,
-    )
 
 
 class TensorLoader(SharesState):
@@ -68,7 +60,9 @@ class TensorLoader(SharesState):
         [((4, 3), [0, 1, 2, 3]), ((1, 3), [4])]
     """
 
-    sampler, batch_size, drop_last = _of_batches("sampler"), _of_batches("batch_size"), _of_batches("drop_last")
+    sampler = forwarded("_source", "sampler", "Assigning another takes effect at the next loop.")
+    batch_size = forwarded("_source", "batch_size", "The rows in a batch. Assigning it takes effect at the next batch.")
+    drop_last = forwarded("_source", "drop_last", "Whether to leave out a short last batch. It too may be assigned.")
     shuffle = argument("shuffle")
     epoch, seed, rank, num_replicas, pad = (Fixed("That is set in its sampler") for _ in range(5))
 

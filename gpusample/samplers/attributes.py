@@ -77,6 +77,15 @@ def is_built(instance: Any) -> bool:
     return "_schedule" in instance.__dict__ or "_source" in instance.__dict__
 
 
+def forwarded(part: str, name: str, doc: str, check: Callable[[str, Any], Any] = lambda _, value: value) -> Setting:
+    """An attribute that is one of a part of the instance."""
+    return Setting(
+        lambda self: getattr(getattr(self, part), name),
+        lambda self, value: setattr(getattr(self, part), name, check(name, value)),
+        doc,
+    )
+
+
 def argument(*names: str, read: Callable[[Any], Any] | None = None, doc: str = "") -> Any:
     """An attribute that only those arguments of a constructor change."""
     setting = Fixed(doc or "It is fixed at construction.", read)

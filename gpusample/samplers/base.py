@@ -22,7 +22,7 @@ from ..reading.plan import Point
 from ..reading.ranks import Ranks
 from ..reading.schedule import Schedule, Scheduled, schedule_of
 from ..reading.state import State
-from .attributes import Fixed, Setting, argument, is_built, new_one_with
+from .attributes import Fixed, Setting, argument, forwarded, is_built, new_one_with
 from .iteration import Iterated
 
 Documented = TypeVar("Documented", bound=Callable[..., Any])
@@ -72,14 +72,6 @@ def schedule_from(order: Order, common: Mapping[str, Any], **others: Any) -> Sch
 
 def is_stream(common: Mapping[str, Any]) -> bool:
     return bool(common.get("endless") or common.get("epoch_size"))
-
-
-def _flag(name: str, doc: str) -> Setting:
-    return Setting(
-        lambda self: getattr(self._schedule, name),
-        lambda self, value: setattr(self._schedule, name, checks.flag(name, value)),
-        doc,
-    )
 
 
 class Stateful(Scheduled):
@@ -149,8 +141,10 @@ class Sampler(Resumable, torch.utils.data.DistributedSampler[int]):
         lambda self, epoch: self._assign_epoch(epoch),
         "The epoch being read, or else the one that the next iteration reads. Assigning it calls `set_epoch`.",
     )
-    drop_last = _flag("drop_last", "Whether to cut the end of an epoch that the ranks do not divide.")
-    pad = _flag("pad", "Whether to pad an epoch that the ranks do not divide.")
+    drop_last = forwarded(
+        "_schedule", "drop_last", "Whether to cut an epoch that the ranks do not divide.", checks.flag
+    )
+    pad = forwarded("_schedule", "pad", "Whether to pad an epoch that the ranks do not divide.", checks.flag)
     rank = argument("rank", "start", read=lambda self: self._schedule.ranks.resolve()[0])
     num_replicas = argument("num_replicas", "step", read=lambda self: self._schedule.ranks.resolve()[1])
     num_samples = argument(

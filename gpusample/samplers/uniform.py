@@ -10,8 +10,10 @@ from ..basics import checks
 from ..orders.base import Order
 from ..orders.permutation import SliceOrder
 from ..orders.weighted import RangeOrder
-from .attributes import Setting
+from .attributes import forwarded
 from .base import Sampler, schedule_from, with_common_arguments
+
+_dataset = functools.partial(forwarded, "_schedule", "dataset", "The dataset, which may grow between epochs.")
 
 
 def _order(size: int, length: int | None = None, shuffle: bool = False, replacement: bool = False) -> Order:
@@ -24,14 +26,6 @@ def _order(size: int, length: int | None = None, shuffle: bool = False, replacem
         return RangeOrder([size], [1.0], length)
     description = f"{'shuffle' if shuffle else 'sequence'} size={size} num_samples={length}"
     return SliceOrder(description, length, size, size if shuffle else 0, dataset_size=size)
-
-
-def _dataset() -> Setting:
-    return Setting(
-        lambda self: self._schedule.dataset,
-        lambda self, dataset: setattr(self._schedule, "dataset", dataset),
-        "The dataset. It may grow between epochs, and an iteration refuses a smaller one.",
-    )
 
 
 @with_common_arguments
