@@ -48,9 +48,8 @@ class EpochSampler(Sampler):
         description = f"copies size={items} num_samples={size} shuffle={shuffle}"
         outer, modulus = pool if shuffle else 0, items if pool > items else 0
         order = SliceOrder(description, size, size, outer, modulus=modulus, dataset_size=items)
-        super().__init__(
-            Schedule(order, stride(start, step), seed=seed, pad=False, device=device, succession="same_epoch")
-        )
+        ranks = stride(start, step).as_ranks()
+        super().__init__(Schedule(order, ranks, seed=seed, pad=False, device=device, succession="same_epoch"))
 
 
 class InfiniteSampler(SliceSampler):

@@ -10,7 +10,6 @@ from ..basics import callers
 from ..loaders.data import DataLoader
 from ..loaders.tensor import TensorLoader
 from ..reading.plan import FINISHED, Plan, Point
-from ..reading.ranks import Ranks
 from ..reading.schedule import Schedule, Scheduled, sampler_of, schedule_of
 from ..samplers.base import SharesState
 
@@ -81,8 +80,7 @@ def end_epoch(schedule: Schedule) -> None:
 
 def adopt_ranks(schedule: Schedule, rank: int, world: int, processes: int) -> None:
     """Use a trainer's data-parallel rank and size, unless the user chose others."""
-    if isinstance(schedule.ranks, Ranks):
-        schedule.ranks.trainers = rank, world
+    schedule.ranks.trainers = rank, world
     mine = schedule.presharded if schedule.presharded.step > 1 else schedule.ranks.resolve()
     if world < processes and mine[1] >= world and tuple(mine) != (rank, world):
         callers.warn(

@@ -88,24 +88,15 @@ class Ranks:
 
 
 class Stride(NamedTuple):
-    """The slice start::step, fixed now. It serves as ranks do, but allows a start past the step."""
+    """The slice start::step, fixed now."""
 
     start: int
     step: int
 
-    @property
-    def chosen(self) -> bool:
-        return True
-
-    @property
-    def given(self) -> dict[str, Any]:
-        return {"rank": self.start, "num_replicas": self.step, "group": None}
-
-    def resolve(self, iterating: bool = False) -> tuple[int, int]:
-        return self
-
-    def peers(self) -> tuple[int, ...] | None:
-        return EVERYONE if self.step == dist.get_world_size() else None
+    def as_ranks(self) -> Ranks:
+        ranks = Ranks(0, self.step)
+        ranks._rank = ranks.given["rank"] = self.start  # unlike a rank, it may be past the step
+        return ranks
 
 
 WHOLE = Stride(0, 1)

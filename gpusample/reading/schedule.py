@@ -35,7 +35,7 @@ class Schedule:
     def __init__(
         self,
         order: Order,
-        ranks: Ranks | Stride,
+        ranks: Ranks,
         *,
         seed: int | None = None,
         generator: torch.Generator | None = None,
@@ -66,7 +66,7 @@ class Schedule:
         self.block_size = None if block_size is None else checks.integer("block_size", block_size, 1, 2**31)
         self.seeded = seed is not None or generator is not None or not order.random
         self.seed = seeds.resolve(seed, generator) if order.random or seed is not None else 0
-        if not self.seeded and isinstance(ranks, Ranks):
+        if not self.seeded:
             self._require_seed(ranks.given_world or 1)
 
     def __copy__(self) -> "Schedule":
