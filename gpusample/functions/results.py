@@ -42,10 +42,10 @@ def destination(
     elif out.shape != shape:
         if shape[1:] and not out.is_contiguous():  # resizing would write between its elements
             raise ValueError(f"out is a strided view of shape {tuple(out.shape)}, and the result has shape {shape}")
-        count = math.prod(shape)
-        if out.untyped_storage().nbytes() < (out.storage_offset() + count) * out.itemsize:
-            _require_resizable(out, count)
-        out.resize_(shape)
+        count, storage = math.prod(shape), out.untyped_storage()
+        if storage.nbytes() < (out.storage_offset() + count) * out.itemsize and not storage.resizable():
+            raise ValueError(f"out must hold {count} elements, and has {out.numel()} in memory that cannot grow")
+        out.resize_(shape)  # which would raise that only after changing the shape
     elif not out.is_contiguous() and any(size > 1 and not out.stride(i) for i, size in enumerate(shape)):
         raise ValueError(f"out must hold {out.numel()} separate elements, and is an expanded view of one")
     return out, target or (choice.ON_CPU if out.is_cpu else Target(out.device))
@@ -55,12 +55,6 @@ def apart_from(out: Any, *inputs: Any) -> list[Any]:
     """The inputs, with a copy for any tensor in the memory of `out`, which is about to be resized and written."""
     tensors = torch.Tensor if isinstance(out, torch.Tensor) else ()
     return [x.clone() if isinstance(x, tensors) and _is_alias(out, x) else x for x in inputs]
-
-
-def _require_resizable(out: torch.Tensor, count: int) -> None:
-    """torch would raise only after changing the shape, and leave a tensor that reaches beyond its memory."""
-    if not out.untyped_storage().resizable():
-        raise ValueError(f"out must hold {count} elements, and has {out.numel()} in memory that cannot grow")
 
 
 def integers_for(name: str, given: Any, ndim: int, rows: int | None) -> torch.Tensor:
