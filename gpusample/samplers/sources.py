@@ -38,7 +38,7 @@ def uncut(schedule: Schedule) -> Order:
 
 def _order_of(source: Any) -> Order | None:
     """The order that a mixture reads, if this is a sampler that can be a source."""
-    if not isinstance(sampler := sampler_of(source), Sampler):
+    if not isinstance(sampler := sampler_of(source), Sampler) or type(sampler).__iter__ is not Sampler.__iter__:
         return None
     (schedule := schedule_of(sampler)).refresh()
     order = uncut(schedule)

@@ -273,7 +273,14 @@ def test_a_source_that_has_been_read_is_refused():
         gs.MixtureSampler([source, 3])
 
 
-@pytest.mark.parametrize("source", [gs.SubsetRandomSampler([5, 1]), torch.utils.data.WeightedRandomSampler([1, 2], 2)])
+class EvenSampler(gs.RandomSampler):
+    def __iter__(self):
+        return (index for index in super().__iter__() if index % 2 == 0)
+
+
+@pytest.mark.parametrize(
+    "source", [gs.SubsetRandomSampler([5, 1]), torch.utils.data.WeightedRandomSampler([1, 2], 2), EvenSampler(8)]
+)
 def test_a_source_of_which_only_the_len_could_be_used_is_refused(source):
     with pytest.raises(TypeError, match=r"sizes\[0\] is a \w+Sampler, of which a mixture could use only the len"):
         gs.MixtureSampler([source, 3], seed=0)
