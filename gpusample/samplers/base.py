@@ -18,7 +18,8 @@ from ..diagnostics.loops import Watch, watch_of
 from ..orders.base import Order
 from ..reading import pieces
 from ..reading.cursor import batching_of
-from ..reading.plan import Point
+from ..reading.plan import Plan, Point
+from ..reading.progress import Track
 from ..reading.ranks import Ranks
 from ..reading.schedule import Schedule, Scheduled, schedule_of
 from ..reading.state import State
@@ -170,6 +171,8 @@ class Sampler(Resumable, torch.utils.data.DistributedSampler[int]):
         Resumable.__init__(self, schedule)
 
     def _assign_epoch(self, epoch: int) -> None:
+        if epoch == 0 and self._schedule.progress.track == Track(Plan()):  # as in torch, it only says where to start
+            return None
         if vars(self).get("_assigning"):  # a subclass's set_epoch assigns it, as torch's does
             return Sampler.set_epoch(self, epoch)
         self._assigning = True

@@ -154,3 +154,15 @@ def test_a_subclass_may_keep_torchs_own_set_epoch():
 
     (sampler := Mine(9)).set_epoch(3)
     assert list(sampler) == list(gs.Permutation(9, epoch=3))
+
+
+def test_a_subclass_that_starts_its_epoch_at_0_moves_on_and_a_later_0_goes_back():
+    class Mine(gs.SequentialSampler):
+        def __init__(self):
+            super().__init__(20, epoch_size=2)
+            self.epoch = 0
+
+    sampler = Mine()
+    assert [list(sampler) for _ in range(3)] == [[0, 1], [2, 3], [4, 5]]
+    sampler.epoch = 0
+    assert list(sampler) == [0, 1]
