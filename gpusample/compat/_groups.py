@@ -22,7 +22,7 @@ from ..orders.base import Lookup, NumberedOrder, Order
 from ..orders.weights import powers, whole_numbers
 from ..reading.ranks import Ranks
 from ..reading.schedule import Schedule
-from ..samplers.attributes import forwarded
+from ..samplers.attributes import argument, forwarded
 from ..samplers.base import Resumable
 from ._files import Lines, read_json
 
@@ -160,6 +160,7 @@ class GroupSampler(Resumable, torch.utils.data.Sampler[list[list[str]]]):
 
     _splits = -1
 
+    rank, num_replicas = argument("rank"), argument("num_replicas")
     group_file = forwarded("_order", "group_file", "The file of groups.", lambda _, path: os.fspath(path))
     group_folder = forwarded("_order", "group_folder", "The folder of the list files.")
     batch_size = forwarded("_order", "batch_size", "The records in a batch.", _positive)

@@ -97,7 +97,7 @@ class PlacedLoader(SharesState):
         if not isinstance(loader := as_ours(loader), DataLoader | TensorLoader):
             raise TypeError(
                 "loader must be a gpusample DataLoader or TensorLoader, or torch's or torchdata's DataLoader with a "
-                f"gpusample sampler, got {type(loader).__module__}.{type(loader).__name__}"
+                f"gpusample sampler and no subclass, got {type(loader).__module__}.{type(loader).__name__}"
             )
         self.loader = self._source = loader
         self.move = move

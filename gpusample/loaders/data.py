@@ -87,7 +87,6 @@ class DataLoader(SharesState, torch.utils.data.DataLoader[Item]):
         "Assign loader.batch_sampler.sampler",
         lambda self: self._source if self.batch_sampler is None else sampler_of(self._source),
     )
-    epoch, seed, rank, num_replicas, pad = (Fixed("That is set in its sampler") for _ in range(5))
 
     def __init__(
         self,

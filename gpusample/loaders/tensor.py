@@ -14,7 +14,7 @@ from ..diagnostics.loops import watch_of
 from ..reading import steps
 from ..reading.cursor import Batching
 from ..reading.reader import Reader
-from ..samplers.attributes import Fixed, argument, forwarded
+from ..samplers.attributes import argument, forwarded
 from ..samplers.base import SharesState
 from ..samplers.batch import BatchSampler
 from .arguments import SamplerArguments, check_size, choose_sampler
@@ -64,7 +64,6 @@ class TensorLoader(SharesState):
     batch_size = forwarded("_source", "batch_size", "The rows in a batch. Assigning it takes effect at the next batch.")
     drop_last = forwarded("_source", "drop_last", "Whether to leave out a short last batch. It too may be assigned.")
     shuffle = argument("shuffle")
-    epoch, seed, rank, num_replicas, pad = (Fixed("That is set in its sampler") for _ in range(5))
 
     def __init__(
         self,

@@ -66,8 +66,8 @@ class Fixed(Setting):
         if old is value or (isinstance(value, int) and isinstance(old, int) and old == value):
             return
         message = f"assigning {self.name} would not change this gpusample {kind.__name__}. {self._way(instance)}"
-        if self._read or kind.__module__.startswith("gpusample."):
-            raise AttributeError(message)
+        if (ours := kind.__module__.startswith("gpusample.")) or self._read:
+            raise AttributeError(message if ours else f"{message}. If the attribute is your own, rename it")
         if not issubclass(kind, Iterated) or kind.__iter__ is Iterated.__iter__:  # else its own __iter__ may read it
             callers.warn(message)
         instance.__dict__[self.name] = value  # a subclass may have its own use for the name

@@ -272,6 +272,7 @@ class SharesState(Stateful):
     """A batch sampler or a loader. Its epoch and state are those of the sampler that it reads."""
 
     _source: Any  # that sampler, or a batch sampler of it
+    epoch, seed, rank, num_replicas, pad, shuffle = (Fixed("That is set in its sampler") for _ in range(6))
 
     def _holder(self) -> Any:
         source = self._source

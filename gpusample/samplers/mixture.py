@@ -62,7 +62,8 @@ class MixtureSampler(Sampler):
     weights = Fixed("They are those that it starts with. Make a new one with stages=, or call reweight(weights)")
     stages = Fixed("Call reweight(weights), or make a new one with stages= and load this one's state")
     lanes, workers, global_batch_size = argument("lanes"), argument("workers"), argument("global_batch_size")
-    names = Fixed("The sources' names, if they were given as a dict, and otherwise None")
+    names = argument("sizes", doc="The sources' names, if they were given as a dict, and otherwise None.")
+    alpha = Fixed("It gave the first weights. Call reweight(weights)")
 
     def __init__(
         self,
