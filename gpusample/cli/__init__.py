@@ -54,7 +54,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--delimiter", help="a character, tab, space or none, where a file leaves it unclear")
     add("--decimal", choices=[".", ","], metavar="MARK", help="the decimal mark, . or , where a file leaves it unclear")
     add("--skip-lines", type=whole_number, help="the lines above the first weight, where a file leaves it unclear")
-    add("--rows", type=whole_number, help="read only so many rows; giving all says that none is a total")
+    add("--rows", type=whole_number, help="read only so many rows; their full number says that none is a total")
     add("--rank", type=whole_number, help="default: $RANK, as torchrun sets it, or 0")
     add("--world-size", type=whole_number, help="default: $WORLD_SIZE, or 1")
     add("--dtype", choices=["int64", "int32"], default="int64", help="default: int64")

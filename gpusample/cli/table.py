@@ -89,6 +89,12 @@ def _header(text: str, options: Options) -> Header:
     return Header(delimiter, skip or 0, column - 1, first)
 
 
+def _is_several(row: list[str], header: Header) -> bool:
+    """Whether each line of a row would be a whole row too, if its quote marks were only text."""
+    lines = [line.split(header.delimiter) for line in header.delimiter.join(row).split("\n")]
+    return all(len(one) == len(row) and _number(one[header.column].replace(",", ".")) >= 0 for one in lines)
+
+
 def _cells(text: str, header: Header, count: int | None) -> tuple[list[str], Sequence[int], dict[int, bool] | None]:
     """The column's cells, the line of each, and the rows that may be totals: True where their names say so.
 
@@ -109,6 +115,8 @@ def _cells(text: str, header: Header, count: int | None) -> tuple[list[str], Seq
                 way = f"to end above it, give --rows {len(cells)}"
                 way = way if cells else "see --column, --delimiter and --skip-lines"
                 raise TableError(line, f"has {len(row)} columns, not {width} like {header.cells!s:.200}: {way}")
+            elif skip + rows.line_num > line and _is_several(row, header):
+                raise TableError(line, "has a quote mark that joins it to later rows: save the file with a CSV writer")
             else:
                 named = worded and any(map(_TOTAL.fullmatch, row))
                 if named or (width > 1 and row[column == 0] in ("", "All")):

@@ -274,3 +274,10 @@ def test_pickles_and_truncated_files_are_refused(tmp_path):
     for name in ("object.pt", "object.npy", "cut.npy"):
         with pytest.raises(ValueError, match=name):
             read_weights(str(tmp_path / name))
+
+
+@pytest.mark.parametrize("mark", ["\t", ",", ";"])
+def test_two_bare_quote_marks_never_join_rows_but_a_quoted_line_break_does(tmp_path, mark):
+    with pytest.raises(ValueError, match="line 3: has a quote mark that joins"):
+        read(tmp_path, 'word|weight\nthe|50\n"|6\nof|3\n"|20\nx|1\n'.replace("|", mark))
+    assert read(tmp_path, 'text|weight\n"a| b\nc"|5\nx|1\n'.replace("|", mark)) == [5, 1]
