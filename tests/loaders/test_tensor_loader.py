@@ -166,7 +166,8 @@ RUNS = {
     "uneven": {"rank": 3, "num_replicas": 4, "pad": False},
     "cut": {"rank": 1, "num_replicas": 4, "drop_last": True},
     "more ranks than samples": {"rank": 70, "num_replicas": 71},
-    "endless": {"rank": 1, "num_replicas": 2, "endless": True},
+    # A first block of the default size would be hundreds of epochs, which take Triton's interpreter too long.
+    "endless": {"rank": 1, "num_replicas": 2, "endless": True, "block_size": 24},
     "epoch_size": {"rank": 1, "num_replicas": 2, "epoch_size": 21},
 }
 
