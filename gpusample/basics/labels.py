@@ -19,9 +19,23 @@ def _named_classes(name: str, labels: Any, mixed: bool) -> tuple[np.ndarray, np.
         if not isinstance(label, str | bytes | Real) or label != label:
             raise ValueError(f"{name}[{i}] is {label!r:.40}: every item needs a class, with none missing, and only one")
         classes[i] = numbers.setdefault(str(label), len(numbers))
-    if mixed and not len(numbers) == len(set(labels)) == len(set(zip(labels, classes, strict=True))):
-        raise ValueError(f"{name} has equal values of two types, such as 1 and '1', or 1 and 1.0: give all one type")
+    if mixed:
+        _refuse_twins(name, labels)
     return classes, np.bincount(classes)
+
+
+def _refuse_twins(name: str, labels: Any) -> None:
+    """Labels of several types are told apart by their text, which may not be what was meant."""
+    texts: dict[str, Any] = {}
+    values: dict[Any, Any] = {}
+    for label in labels:
+        same_text, same_value = texts.setdefault(str(label), label), values.setdefault(label, label)
+        if same_text != label or str(same_value) != str(label):
+            other, count = (same_text, "one class") if same_text != label else (same_value, "two classes")
+            raise ValueError(
+                f"{name} has both {other!r:.40} and {label!r:.40}, which would be taken for {count}. Give them all "
+                "one type"
+            )
 
 
 def classes_of(name: str, labels: Any) -> tuple[Any, np.ndarray]:

@@ -130,9 +130,9 @@ def test_drop_last_gives_whole_batches_and_drops_other_items_each_epoch(kind):
     assert set(map(len, batches)) == {8} and len(set(flat(batches))) == 300
 
 
-@pytest.mark.parametrize("groups", [[1, "1"], [1, 1.0, "a"], [1, "1", 1.0]])
-def test_groups_whose_text_and_value_disagree_are_refused(groups):
-    with pytest.raises(ValueError, match="equal values of two types"):
+@pytest.mark.parametrize(("groups", "message"), [([1, "1"], "1 and '1'.*one class"), ([1, 1.0, "a"], "two classes")])
+def test_groups_whose_text_and_value_disagree_are_refused(groups, message):
+    with pytest.raises(ValueError, match=message):
         gs.GroupedBatchSampler(groups, 2)
     with warnings.catch_warnings(action="error"):
         gs.GroupedBatchSampler([1, 1, "a", np.str_("a")], 2)
