@@ -22,6 +22,17 @@ _RULE = "a priority must be from 0 to 2^990"
 _turn = fork_safe_lock()  # so that no thread reads a tree while another is halfway through an update
 
 
+def _tree_of(priorities: np.ndarray) -> torch.Tensor:
+    """The leaves and their sums."""
+    levels = [priorities]
+    for count in spec.level_sizes(len(priorities)):
+        levels.append(sums := np.zeros(count))
+        for number in range(spec.FANOUT):
+            children = levels[-2][number :: spec.FANOUT]
+            sums[: len(children)] += children
+    return torch.from_numpy(np.concatenate(levels))
+
+
 def _moved(values: torch.Tensor, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
     """Without a wait, if they go to a GPU."""
     if values.device == device:
@@ -235,8 +246,6 @@ class PrioritySampler:
         if not (good := (priorities >= 0) & (priorities <= 2.0**990)).all():
             raise ValueError(f"state['priorities'][{good.argmin()}] is {priorities[good.argmin()]}: {_RULE}")
         with _turn:
-            for first in range(0, self._capacity, dispatch.BULK_BLOCK):
-                part = priorities[first : first + dispatch.BULK_BLOCK]
-                PrioritySampler.update(self, np.arange(first, first + len(part)), part)  # not a subclass's
+            self._tree.copy_(_tree_of(np.abs(priorities)))
             self._status[0] = draws  # an error that has not been reported still will be
             self.seed = seed
