@@ -104,8 +104,12 @@ def _on_threads(job: Job, kernels: Kernels, out: torch.Tensor, first: int) -> No
     def piece(start: int) -> None:
         job.write(kernels, out[start : start + size], first + start)
 
-    with ThreadPoolExecutor(threads) as pool:
-        list(pool.map(piece, starts) if threads > 1 else map(piece, starts))
+    if threads == 1:
+        for start in starts:
+            piece(start)
+    else:
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(piece, starts))
 
 
 def write_with(job: Job, out: torch.Tensor, first: int, engine: Engine) -> None:
