@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import gpusample as gs
+from gpusample.diagnostics.trainers import OLDEST
 
 transformers = pytest.importorskip("transformers")
 integration = pytest.importorskip("gpusample.integrations.transformers")
@@ -238,7 +239,8 @@ def test_a_strategy_that_shards_itself_is_refused(tmp_path, monkeypatch):
     arguments = transformers.TrainingArguments(str(tmp_path), **QUIET, train_sampling_strategy="batch_rebalance")
     trainer = Trainer(Recorder(), arguments, train_dataset=[{"input_ids": [1]}] * 64)
     monkeypatch.setitem(vars(trainer.accelerator.state), "num_processes", 2)
-    with pytest.raises(ValueError, match="BatchRebalanceSampler shards itself|even_batches"):
+    oldest = pytest.importorskip("accelerate").__version__ == OLDEST["accelerate"]  # which refuses it first
+    with pytest.raises(ValueError, match="even_batches" if oldest else "BatchRebalanceSampler shards itself"):
         trainer.get_train_dataloader()
 
 

@@ -170,3 +170,9 @@ def test_a_subclass_that_starts_its_epoch_at_0_moves_on_and_a_later_0_goes_back(
     assert [list(sampler) for _ in range(3)] == [[0, 1], [2, 3], [4, 5]]
     sampler.epoch = 0
     assert list(sampler) == [0, 1]
+
+
+def test_a_name_that_only_looks_like_a_setting_is_absent():
+    assert not hasattr(gs.DataLoader(range(9)), "epoch")
+    assert not hasattr(gs.TensorLoader(torch.ones(9), batch_size=1), "seed")
+    assert not hasattr(gs.RandomSampler(9), "endless")
