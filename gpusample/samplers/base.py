@@ -140,7 +140,7 @@ class Sampler(Resumable, torch.utils.data.DistributedSampler[int]):
     epoch = Setting(
         lambda self: self._schedule.current().epoch,
         lambda self, epoch: self._assign_epoch(epoch),
-        "The epoch being read, or else the one that the next iteration reads. Assigning it calls `set_epoch`.",
+        "The epoch being read, or else the next. Assigning it calls `set_epoch`, unless it gives 0 to a new sampler.",
     )
     drop_last = forwarded(
         "_schedule", "drop_last", "Whether to cut an epoch that the ranks do not divide.", checks.flag
